@@ -1,0 +1,1 @@
+"""Speed and memory targets, measured. Run each module with `python -m`."""

@@ -1,0 +1,86 @@
+"""What an expert writes by hand: `jit(vmap(scan(optax)))`. It never imports jaxdescent."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+
+def trainer(loss, factory, batch_size, epochs):
+    """`(rate, params, data, key, validation) -> (params, mean loss of each epoch, final loss)`.
+
+    `key=None` keeps the rows in order. With validation, each epoch also gives its loss there.
+    """
+
+    def train(rate, params, data, key, validation=None):
+        optimizer = factory(rate)
+
+        def step(carry, batch):
+            params, state = carry
+            value, grads = jax.value_and_grad(loss)(params, *batch)
+            updates, state = optimizer.update(grads, state, params)
+            return (optax.apply_updates(params, updates), state), value
+
+        def step_on_rows(carry, rows):
+            return step(carry, (jax.tree.map(lambda x: x[rows], data),))
+
+        def epoch(carry, key):
+            if batch_size is None:
+                carry, mean = step(carry, everything)
+            else:
+                carry, mean = epoch_of_batches(step_on_rows, carry, data, batch_size, key)
+            return carry, mean if validation is None else (mean, loss(carry[0], validation))
+
+        everything = () if data is None else (data,)
+        keys = None if key is None or batch_size is None else jax.random.split(key, epochs)
+        (params, _), means = jax.lax.scan(epoch, (params, optimizer.init(params)), keys, epochs)
+        return params, means, loss(params, *everything)
+
+    return train
+
+
+def epoch_of_batches(step, carry, data, batch_size, key):
+    count = len(jax.tree.leaves(data)[0])
+    order = jnp.arange(count) if key is None else jax.random.permutation(key, count)
+    full = count // batch_size * batch_size
+    carry, values = jax.lax.scan(step, carry, order[:full].reshape(-1, batch_size))
+    if full < count:
+        carry, last = step(carry, order[full:])
+        values = jnp.append(values, last)
+    return carry, values.mean()
+
+
+def nnx_trainer(loss, factory, batch_size, epochs, model):
+    """The same for an NNX model, whose statistics and random streams must be carried."""
+    from flax import nnx
+
+    graph, start, start_rest = nnx.split(model, nnx.Param, ...)
+
+    def loss_and_rest(params, rest, batch):
+        model = nnx.merge(graph, params, rest, copy=True)
+        return loss(model, batch), nnx.split(model, nnx.Param, ...)[2]
+
+    def train(rate, _, data, key, validation=None):
+        optimizer = factory(rate)
+
+        def step(carry, rows):
+            params, rest, state = carry
+            batch = jax.tree.map(lambda x: x[rows], data)
+            (value, rest), grads = jax.value_and_grad(loss_and_rest, has_aux=True)(params, rest, batch)
+            updates, state = optimizer.update(grads, state, params)
+            return (optax.apply_updates(params, updates), rest, state), value
+
+        def epoch(carry, key):
+            return epoch_of_batches(step, carry, data, batch_size, key)
+
+        keys = None if key is None else jax.random.split(key, epochs)
+        carry = start, start_rest, optimizer.init(start)
+        (params, rest, _), means = jax.lax.scan(epoch, carry, keys, epochs)
+        trained = nnx.merge(graph, params, rest, copy=True)
+        trained.eval()
+        return params, means, loss(trained, data)
+
+    return train
+
+
+def over_rates(train):
+    return jax.jit(jax.vmap(train, in_axes=(0, None, None, None, None)))

@@ -1,0 +1,165 @@
+"""Reads the `optimizer` argument, and traces the optimizer's part of a step."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdescent.api.arguments import non_negative, one_of
+from jaxdescent.lane.descent import apply_optimizer, evaluation_params, states_of_type
+from jaxdescent.lane.layout import is_key, raw_bits
+from jaxdescent.lane.objective import Objective, keywords
+from jaxdescent.lane.state import Leaves, Point
+from jaxdescent.lane.traced import Traced, trace, trace_each
+from jaxdescent.methods.rules import RULES, Optimizer, adam, adamw
+
+
+def _is_built(optimizer: Any) -> bool:
+    return hasattr(optimizer, "init") and hasattr(optimizer, "update")
+
+
+@dataclass(frozen=True)
+class Factory:
+    """Makes the optimizer for a rate. For one that came built, the rate scales its updates."""
+
+    source: Any
+    axes: frozenset[str] = frozenset()  # the grid axes that it takes
+
+    @property
+    def is_built(self) -> bool:
+        return _is_built(self.source)
+
+    def names(self) -> set[str]:
+        return set() if self.is_built else keywords(self.source, 1) - {"learning_rate"}
+
+    def takes_any_name(self) -> bool:
+        parameters = inspect.signature(self.source).parameters.values()
+        return any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def __call__(self, rate: Any, values: dict[str, Any]) -> Optimizer:
+        if self.is_built:
+            return optax.chain(self.source, optax.scale(rate))
+        named = {name: values[name] for name in self.axes}
+        if "learning_rate" in keywords(self.source, 0):
+            optimizer = self.source(learning_rate=rate, **named)
+        else:
+            optimizer = self.source(rate, **named)
+        if not _is_built(optimizer):
+            raise TypeError(
+                f"optimizer returned a {type(optimizer).__name__}; give a function from a "
+                "learning rate to an optax.GradientTransformation"
+            )
+        return optimizer
+
+
+def read_optimizer(optimizer: Any) -> Factory:
+    if isinstance(optimizer, str):
+        hint = ", or a factory such as optax.lion"
+        return Factory(RULES[one_of("optimizer", optimizer.lower(), RULES, hint)])
+    if not (callable(optimizer) or _is_built(optimizer)):
+        raise TypeError(f"optimizer is {optimizer!r}; give a factory such as jd.adam or optax.lion")
+    return Factory(optimizer)
+
+
+def read_single(optimizer: Any, learning_rate: Any) -> tuple[Factory, Any]:
+    """The factory and rate of a single run."""
+    factory = read_optimizer(optimizer)
+    if learning_rate is not None:
+        if factory.is_built:
+            raise ValueError(
+                f"learning_rate is {learning_rate!r} but optimizer is already built with its own; "
+                "leave learning_rate out, or pass the factory, as in optimizer=optax.adam"
+            )
+        return factory, non_negative("learning_rate", learning_rate, 0)
+    if factory.source in (adam, adamw):
+        return factory, non_negative("learning_rate", 1e-3, 0)
+    if not factory.is_built:
+        try:
+            inspect.signature(factory.source).bind()
+        except TypeError:
+            raise ValueError(
+                "learning_rate is missing; give one, or let jd.tune find it"
+            ) from None
+        factory = Factory(factory.source())
+    return factory, non_negative("learning_rate", 1.0, 0)
+
+
+class Updater(NamedTuple):
+    init: Traced
+    update: Traced
+    settle: Traced | None
+    calls_loss: bool
+
+
+class _NeedsLoss(Exception):  # noqa: N818
+    """The optimizer called the loss, so its update must be traced with a batch."""
+
+
+def trace_optimizer(
+    factory: Factory, objective: Objective, point: Point, factor: Any, loss_inputs: list[Any]
+) -> Updater:
+    """`loss_inputs` holds a (batch, key) for each shape of batch."""
+    layout, seen = objective.layout, dict[str, Any]()
+
+    def init(point: Point) -> Leaves:
+        optimizer = factory(point.hyper[0], objective.axes.values(point.hyper))
+        state = optimizer.init(layout.trained_tree(point.params))
+        if states_of_type(state, optax.contrib.DifferentiallyPrivateAggregateState):
+            raise ValueError(
+                "optimizer needs a gradient for each row, and jaxdescent takes one for each "
+                "batch; use an optimizer without differential privacy"
+            )
+        leaves, seen["tree"] = jax.tree.flatten(state)
+        seen["keys"] = [jax.random.key_impl(leaf) if is_key(leaf) else None for leaf in leaves]
+        seen["settles"] = states_of_type(state, optax.contrib.ScheduleFreeState) != []
+        return like_steady(leaves)
+
+    def like_steady(leaves: Leaves) -> Leaves:
+        arrays = [jnp.asarray(raw_bits(leaf)) for leaf in leaves]
+        pairs = zip(arrays, seen.get("steady", arrays), strict=True)
+        return [jnp.broadcast_to(x.astype(like.dtype), like.shape) for x, like in pairs]
+
+    def unflatten(opt_state: Leaves) -> Any:
+        pairs = zip(opt_state, seen["keys"], strict=True)
+        wrap = jax.random.wrap_key_data
+        return seen["tree"].unflatten([wrap(x, impl=impl) if impl else x for x, impl in pairs])
+
+    def update(point: Point, opt_state: Leaves, value: Any, grads: Leaves, *rest: Any) -> Any:
+        factor, inputs = rest
+
+        def value_fn(params: Any) -> Any:
+            if inputs is None:
+                raise _NeedsLoss
+            return objective.train(point._replace(params=jax.tree.leaves(params)), *inputs)[0]
+
+        rate = point.hyper[0] if factor is None else point.hyper[0] * factor
+        optimizer = factory(rate, objective.axes.values(point.hyper))
+        grads, params = layout.trained_tree(grads), layout.trained_tree(point.params)
+        params, state = apply_optimizer(optimizer, grads, unflatten(opt_state), params, value, value_fn)
+        return jax.tree.leaves(params), like_steady(jax.tree.leaves(state))
+
+    def settle(params: Leaves, opt_state: Leaves) -> Leaves:
+        return jax.tree.leaves(evaluation_params(unflatten(opt_state), layout.trained_tree(params)))
+
+    def trace_both() -> tuple[Traced, Traced, bool]:
+        first = trace(init, point)
+        args = point, first.outputs, point.hyper[0], point.params, factor
+        try:
+            return first, trace(update, *args, None), False
+        except _NeedsLoss:
+            return first, trace_each(update, [(*args, inputs) for inputs in loss_inputs]), True
+
+    first, step, calls_loss = trace_both()
+    if _types(step.outputs[1]) != _types(first.outputs):
+        # A loop's state keeps its types, so start in those that an update gives.
+        seen["steady"] = step.outputs[1]
+        first, step, calls_loss = trace_both()
+    settler = trace(settle, point.params, first.outputs) if seen["settles"] else None
+    return Updater(first, step, settler, calls_loss)
+
+
+def _types(leaves: Leaves) -> list[Any]:
+    return [(leaf.shape, leaf.dtype) for leaf in leaves]

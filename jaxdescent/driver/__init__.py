@@ -1,0 +1,1 @@
+"""The host's loop over chunks of steps."""

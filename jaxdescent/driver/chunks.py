@@ -1,0 +1,93 @@
+"""Prepares what a tile needs for each chunk of steps: its segments, and the clock's ticks."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdescent.driver.plan import Plan
+from jaxdescent.engines.cache import compiled
+from jaxdescent.lane.clock import Clock, Ticks
+from jaxdescent.lane.job import Job
+from jaxdescent.lane.scan import Chunk, Form
+from jaxdescent.lane.timeline import Segments
+from jaxdescent.lane.traced import shape_of
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+class Chunks:
+    def __init__(self, job: Job, plan: Plan):
+        self.job, self.plan = job, plan
+        timeline, capacity = job.timeline, plan.capacity
+
+        def slots(stride: int, total: int) -> int:
+            if job.record_params:
+                return min(total, plan.chunk_steps // stride + 2)
+            # Rounded up, so that budgets share a program, unless that makes a wide tile's log big.
+            least = min(1024, 2**14 // plan.engine.width)
+            return _power_of_two(min(capacity, max(least, min(total, capacity // stride + 2))))
+
+        reviews = len(timeline.review_steps)
+        self.form = Form(
+            tail=timeline.batching.tail,
+            checks=bool(timeline.check_every),
+            slots=slots(timeline.stride, len(timeline.history_steps)),
+            review_slots=slots(timeline.review_stride, reviews) if reviews else 0,
+            record_params=job.record_params,
+        )
+        self._rows = _power_of_two(max(min(capacity, 2048), timeline.most_segments(capacity)))
+        self._windowed = job.streams and timeline.batching.size is not None
+        clock = job.clock
+        self._ticks = None
+        if clock.batching.size or clock.schedule or clock.has_keys:
+            self._ticks = compiled(Clock.ticks, clock, np.uint32(0), np.int32(0), length=capacity)
+
+    def spans(self, start: int) -> Iterator[tuple[int, int]]:
+        """The first step and the end of each chunk from `start` on."""
+        timeline = self.job.timeline
+        for barrier in (*timeline.rungs, timeline.steps):
+            while start < barrier:
+                stop = min(start + self.plan.chunk_steps, barrier)
+                yield start, stop
+                start = stop
+
+    def _table(self, segments: Segments) -> tuple[Any, Segments]:
+        relative = segments._replace(
+            slot=segments.slot - segments.slot[0],
+            review_slot=segments.review_slot - segments.review_slot[0],
+        )
+        table = np.zeros((len(segments), self._rows), np.int32)
+        table[:, : len(segments.begin)] = relative
+        return np.asarray(len(segments.begin), np.int32), Segments(*table)
+
+    def shapes(self, segments: Segments) -> Chunk:
+        """The shapes of a chunk, without waiting for the clock to compile."""
+        clock, steps = self.job.clock, self.plan.capacity
+        size, array = clock.batching.size, jax.ShapeDtypeStruct
+        ticks = Ticks(
+            array((), np.int32),
+            array((steps, size), np.int32) if size else None,
+            array((steps,), clock.schedule.outputs.dtype) if clock.schedule else None,
+            array((steps, 2), np.uint32) if clock.has_keys else None,
+        )
+        window = self.job.data.shapes(steps * size) if size and self._windowed else None
+        return shape_of(Chunk(*self._table(segments), ticks, window, self.form))
+
+    def build(self, seed: Any, segments: Segments) -> Chunk:
+        first = np.asarray(segments.begin[0])
+        if self._ticks is None:
+            ticks = Ticks(first, None, None, None)
+        else:
+            ticks = self._ticks(self.job.clock, seed, first)
+        chunk = Chunk(*self._table(segments), ticks, None, self.form)
+        if self._windowed:
+            rows = np.asarray(ticks.rows)
+            places = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)
+            window = self.job.data.read(rows.reshape(-1))
+            chunk = dataclasses.replace(chunk, ticks=ticks._replace(rows=places), window=window)
+        return self.plan.engine.share(chunk)

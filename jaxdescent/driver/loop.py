@@ -1,0 +1,130 @@
+"""Runs a job: plans it, then takes it through its waves."""
+
+import sys
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdescent.driver.checkpoint import Checkpoint, Place
+from jaxdescent.driver.choice import choose_engine
+from jaxdescent.driver.ledger import Ledger, refuse_if_too_large
+from jaxdescent.driver.machine import Machine
+from jaxdescent.driver.plan import Plan, make_plan
+from jaxdescent.driver.wave import Waves
+from jaxdescent.driver.workers import Workers
+from jaxdescent.lane.job import Job, Outcome
+from jaxdescent.lane.program import Shared
+from jaxdescent.lane.state import Status
+from jaxdescent.lane.timeline import ceil_div
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to run a job. None of these changes what a lane computes."""
+
+    machine: Machine
+    engine: str
+    progress: bool | None
+    keep_all: bool
+    checkpoint: Place | None
+
+
+class Report(NamedTuple):
+    outcome: Outcome
+    engine: str
+    reason: str
+    seconds: float  # spent on steps
+    interrupted: bool
+
+
+def _progress_bar(job: Job, progress: bool | None) -> Any:
+    from tqdm.auto import tqdm  # importing it in a notebook is slow, and may warn
+
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(
+        total=job.lanes * job.timeline.steps,
+        unit="step",
+        unit_scale=True,
+        delay=0 if progress else 1,
+        leave=False,
+        disable=not (watched if progress is None else progress),
+    )
+
+
+def shared_inputs(job: Job) -> Shared:
+    data, validation = (
+        rows.hosted() if job.streams and measure and measure.blocks else rows.whole()
+        for rows, measure in (
+            (job.data, job.program.on_data),
+            (job.validation, job.program.on_validation),
+        )
+    )
+    return Shared(job.program, data, validation, np.asarray(job.seeds[0]))
+
+
+def _next_wave(ledger: Ledger, plan: Plan) -> np.ndarray:
+    job = ledger.job
+    left = np.flatnonzero(~ledger.done[:: len(job.seeds)])
+    if job.timeline.rungs:  # a wave prunes on its own, so each must span all the settings
+        left = left[:: ceil_div(len(left), plan.wave_settings)]
+    settings = left[: plan.wave_settings, None]
+    return (settings * len(job.seeds) + np.arange(len(job.seeds))).reshape(-1)
+
+
+def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any) -> None:
+    job, ledger = waves.job, waves.ledger
+    resumed = checkpoint is not None and checkpoint.restore(waves)
+    start_scores = ledger.outcome.start_scores
+    if not ledger.done.all():
+        start_scores[:] = waves.scorer.at_landmark(np.arange(job.lanes), 0)
+        waves.scorer.blame_data(start_scores, all_diverged=False)
+
+    def after_chunk() -> None:
+        bar.update(finished + len(waves.lanes) * waves.step - bar.n)
+        if checkpoint is not None and waves.tiles and checkpoint.is_due():
+            checkpoint.save(waves)
+
+    while not ledger.done.all():
+        finished = int(ledger.done.sum()) * job.timeline.steps
+        if not resumed:
+            waves.begin(_next_wave(ledger, waves.plan))
+        resumed = False
+        waves.run(after_chunk)
+        waves.finish()
+        if checkpoint is not None and (ledger.done.all() or checkpoint.is_due()):
+            checkpoint.save(waves)
+    if (ledger.outcome.status == Status.DIVERGED).all():
+        waves.scorer.blame_data(start_scores, all_diverged=True)
+
+
+def _out_of_memory(error: Exception) -> bool:
+    words = ("RESOURCE_EXHAUSTED", "Out of memory")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+
+
+def run_job(job: Job, options: Options) -> Report:
+    machine = options.machine
+    refuse_if_too_large(job, job.lanes, options.keep_all, machine.host_memory)
+    shared, ledger = shared_inputs(job), Ledger(job, options.keep_all)
+    checkpoint = options.checkpoint and Checkpoint(options.checkpoint, job, options.keep_all)
+    with _progress_bar(job, options.progress) as bar, checkpoint or nullcontext():
+        while True:
+            plan = make_plan(job, machine, *choose_engine(job, shared, machine, options.engine))
+            names, waves = (plan.engine.name, plan.reason), None
+            try:
+                with Workers(plan.workers) as workers:
+                    waves = Waves(job, plan, shared, ledger, workers)
+                    _run_waves(waves, checkpoint, bar)
+                return Report(ledger.outcome, *names, ledger.seconds, interrupted=False)
+            except KeyboardInterrupt:
+                if waves is not None:
+                    waves.write_results()
+                return Report(ledger.outcome, *names, ledger.seconds, interrupted=True)
+            except (MemoryError, jax.errors.JaxRuntimeError) as error:
+                widest = plan.engine.width // 2
+                if not (_out_of_memory(error) and 0 < widest < machine.widest):
+                    raise
+                machine = machine._replace(widest=widest, memory=machine.memory // 2)

@@ -1,0 +1,203 @@
+"""Takes one wave, the lanes that are in memory together, from its first step to its last."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdescent.driver.chunks import Chunks
+from jaxdescent.driver.ledger import Ledger
+from jaxdescent.driver.plan import Plan
+from jaxdescent.driver.scoring import Scorer
+from jaxdescent.driver.tiles import Tile, concatenate, cut, pack, padded, take
+from jaxdescent.driver.workers import Workers
+from jaxdescent.engines.cache import compiled
+from jaxdescent.lane.ending import conclude
+from jaxdescent.lane.job import Job
+from jaxdescent.lane.program import Shared
+from jaxdescent.lane.scan import advance
+from jaxdescent.lane.state import RUNNING, Lane, Point, Status, first_lane
+from jaxdescent.lane.timeline import Segments, ceil_div
+from jaxdescent.lane.traced import Traced, shape_of
+
+
+def lane_shapes(job: Job) -> Lane:
+    start = take(job.start_of(np.zeros(1, int)), 0)
+    patient = job.program.patience is not None
+    return shape_of(first_lane(start, job.program.init.outputs, job.score_dtype, patient))
+
+
+def _init_tile(init: Traced, starts: Point) -> Any:
+    return jax.vmap(init)(starts)
+
+
+def first_lanes(job: Job, width: int) -> Callable[[np.ndarray], Lane]:
+    """Gives `width` lanes before their first step, on the host."""
+    program = job.program
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype), lane_shapes(job).now
+    )
+    init = compiled(_init_tile, program.init, shapes) if program.init.outputs else lambda *_: []
+
+    def build(lanes: np.ndarray) -> Lane:
+        starts = job.start_of(lanes)
+        opt_state = jax.tree.map(np.asarray, init(program.init, starts))
+        return first_lane(starts, opt_state, job.score_dtype, program.patience is not None)
+
+    return build
+
+
+class Waves:
+    def __init__(self, job: Job, plan: Plan, shared: Shared, ledger: Ledger, workers: Workers):
+        self.job, self.plan, self.ledger, self.workers = job, plan, ledger, workers
+        self.engine, self.shared = plan.engine, plan.engine.share(shared)
+        self.chunks = Chunks(job, plan)
+        # Slowest first: each compiles in the background while the next is lowered.
+        self._kernels: dict[Any, Any] = {}
+        self._kernel(job.timeline.segments(*next(self.chunks.spans(0))))
+        self.scorer = Scorer(job, self.engine, self.shared, workers)
+        self._first_lanes = first_lanes(job, self.engine.width)
+        self._seeds = [self.engine.share(np.asarray(seed)) for seed in job.seeds[: self._clocks]]
+        self.lanes, self.step = np.zeros(0, int), 0
+        self.tiles: list[Tile] = []
+
+    @property
+    def _clocks(self) -> int:
+        return len(self.job.seeds) if self.job.clock.depends_on_seed else 1
+
+    def _kernel(self, segments: Segments) -> Any:
+        chunk = self.chunks.shapes(segments)
+        if chunk.form not in self._kernels:
+            inputs = self.shared, chunk
+            self._kernels[chunk.form] = self.engine.compile(advance, lane_shapes(self.job), inputs)
+        return self._kernels[chunk.form]
+
+    def begin(self, lanes: np.ndarray) -> None:
+        def new_tile(part: tuple[int, np.ndarray]) -> Tile:
+            own = lanes[part[1]]
+            state = self.engine.load(self._first_lanes(padded(own, self.engine.width)))
+            return Tile(part[0], own, state, np.ones(len(own), bool))
+
+        self.ledger.open_wave(lanes)
+        self.lanes, self.step = lanes, 0
+        parts = cut(self.job, lanes, self.engine.width, self.job.clock.depends_on_seed)
+        self.tiles = self.workers.map(new_tile, parts)
+
+    def resume(self, lanes: np.ndarray, step: int, live: np.ndarray, state: Lane) -> None:
+        self.lanes, self.step, self.tiles = lanes, step, pack(self.job, self.engine, live, state)
+
+    def live_state(self) -> tuple[np.ndarray, Lane]:
+        """The running lanes, and their state on the host. All others are in the ledger."""
+        return self._drain(self.tiles)
+
+    def _read_log(self, tile: Tile) -> None:
+        if tile.unread is not None:
+            (log, segments), tile.unread = tile.unread, None
+            log, rows = self.engine.unload(log), np.flatnonzero(tile.live)
+            with np.errstate(all="ignore"):
+                self.ledger.write_log(tile.lanes[rows], rows, log, segments)
+            tile.live &= log.status[: len(tile.lanes), 0] == RUNNING
+
+    def _write_results(self, tile: Tile) -> None:
+        self._read_log(tile)
+        results = tile.on_host(self.engine, lambda lane: (lane.status, lane.steps, lane.kept))
+        self.ledger.write_result(tile.lanes, *results)
+
+    def write_results(self) -> None:
+        for tile in self.tiles:
+            self._write_results(tile)
+
+    def _drain(self, tiles: list[Tile]) -> tuple[np.ndarray, Lane]:
+        for tile in tiles:
+            self._write_results(tile)
+        lanes = np.concatenate([tile.lanes[tile.live] for tile in tiles])
+        return lanes, concatenate([take(tile.on_host(self.engine), tile.live) for tile in tiles])
+
+    def _repack(self, always: bool = False) -> None:
+        """Drop stopped lanes wherever that saves a tile, or `always`."""
+        groups: dict[int, list[Tile]] = {}
+        for tile in self.tiles:
+            groups.setdefault(tile.group, []).append(tile)
+        tiles = []
+        for group in groups.values():
+            full = [tile for tile in group if tile.live.sum() == self.engine.width]
+            loose = [tile for tile in group if tile.live.sum() < self.engine.width]
+            needed = ceil_div(sum(int(tile.live.sum()) for tile in loose), self.engine.width)
+            if loose and (always or needed < len(loose)):
+                loose = pack(self.job, self.engine, *self._drain(loose))
+            tiles += full + loose
+        self.tiles = tiles
+
+    def _prune(self) -> None:
+        """Stop the worse half of the settings that still have a running lane."""
+        self.write_results()
+        outcome, seeds = self.ledger.outcome, len(self.job.seeds)
+        settings = self.lanes.reshape(-1, seeds)
+        settings = settings[(outcome.status[settings] == RUNNING).any(axis=1)]
+        scores = self._kept_scores(settings.reshape(-1)).reshape(*settings.shape, -1)
+        merit = self.job.ranking.of(scores, outcome.status[settings]).mean(axis=1)
+        losers = settings[np.argsort(merit, kind="stable")[ceil_div(len(settings), 2) :]]
+        losers = losers[outcome.status[losers] == RUNNING]
+        for tile in self.tiles:
+            tile.live &= ~np.isin(tile.lanes, losers)
+        self._repack(always=True)
+        outcome.status[losers] = Status.PRUNED
+
+    def _prepare(self, span: tuple[int, int]) -> tuple[Segments, dict[int, Future[Any]]]:
+        segments = self.job.timeline.segments(*span)
+        return segments, {
+            group: self.workers.submit(self.chunks.build, self.job.seeds[group], segments)
+            for group in {tile.group for tile in self.tiles}
+        }
+
+    def _advance(self, tile: Tile, kernel: Any, chunk: Future[Any], segments: Segments) -> None:
+        shared = self.shared._replace(seed=self._seeds[tile.group])
+        tile.state, log = kernel(tile.state, (shared, chunk.result()))
+        self._read_log(tile)  # the chunk before, so that an accelerator always has one queued
+        tile.unread = log, segments
+        if not self.plan.on_accelerator:
+            self._read_log(tile)
+
+    def run(self, after_chunk: Callable[[], None]) -> None:
+        spans = self.chunks.spans(self.step)
+        span = next(spans, None)
+        ready = span and self._prepare(span)
+        while span and ready and self.tiles:
+            (_, stop), (segments, chunks) = span, ready
+            kernel, began = self._kernel(segments), time.perf_counter()
+            tasks = [
+                self.workers.submit(self._advance, tile, kernel, chunks[tile.group], segments)
+                for tile in self.tiles
+            ]
+            span = next(spans, None)
+            ready = span and self._prepare(span)
+            for task in tasks:
+                task.result()
+            self.step = stop
+            self.ledger.seconds += time.perf_counter() - began
+            if stop in self.job.timeline.rungs:
+                self._prune()
+            elif span:
+                self._repack()
+            after_chunk()
+        self.write_results()
+        self.tiles = []
+
+    def _kept_scores(self, lanes: np.ndarray) -> np.ndarray:
+        def points(some: np.ndarray) -> Point:
+            settings = some // len(self.job.seeds)
+            return Point(*self.ledger.kept(some), take(self.job.hyper, settings))
+
+        scores = np.full((len(lanes), self.job.score_counts[0]), np.nan, self.job.score_dtype)
+        sound = self.ledger.outcome.status[lanes] != Status.DIVERGED
+        scores[sound] = self.scorer.scores(lanes[sound], points)
+        return scores
+
+    def finish(self) -> None:
+        outcome, lanes = self.ledger.outcome, self.lanes
+        scores = self._kept_scores(lanes)
+        level = self.scorer.blow_up_levels(lanes, outcome.start_scores[lanes, 0], scores[:, 0])
+        self.ledger.close_wave(lanes, *conclude(np, outcome.status[lanes], scores, level))

@@ -1,0 +1,36 @@
+"""Runs tiles side by side. Kernels release the GIL, so threads reach all the cores."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+
+class Workers:
+    """On leaving the `with` block, tasks not yet begun are dropped and the rest are waited for."""
+
+    def __init__(self, count: int):
+        self._pool = ThreadPoolExecutor(count, "jaxdescent")
+        config: Any = jax.config
+        self._x64, self._device = config.jax_enable_x64, config.jax_default_device
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def submit(self, task: Callable[..., Any], *args: Any) -> Future[Any]:
+        def in_callers_context() -> Any:
+            # JAX's context managers hold for one thread only.
+            with jax.enable_x64(self._x64), jax.default_device(self._device):
+                return task(*args)
+
+        return self._pool.submit(in_callers_context)
+
+    def map(self, task: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        return [future.result() for future in [self.submit(task, item) for item in items]]

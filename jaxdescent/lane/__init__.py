@@ -1,0 +1,1 @@
+"""One run, as pure JAX: its state, clock, step, evaluation and stopping."""

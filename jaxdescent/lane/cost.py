@@ -1,0 +1,62 @@
+"""What a traced program costs one lane, read from its shapes alone."""
+
+import math
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jaxdescent.lane.traced import Traced
+
+
+class Cost(NamedTuple):
+    operations: int
+    flops: int  # in matmuls and convolutions
+    elements: int  # written by all operations
+    peak_bytes: int  # of intermediate values alive at once
+
+
+def _size(variable: Any) -> int:
+    return math.prod(getattr(variable.aval, "shape", ()))
+
+
+def _bytes(variable: Any) -> int:
+    return _size(variable) * getattr(getattr(variable.aval, "dtype", None), "itemsize", 0)
+
+
+def _flops(eqn: core.JaxprEqn) -> int:
+    if eqn.primitive.name == "dot_general":
+        shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+        depth = math.prod(shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
+    elif eqn.primitive.name == "conv_general_dilated":
+        shape = eqn.invars[1].aval.shape  # type: ignore[attr-defined]
+        depth = math.prod(shape) // max(1, shape[eqn.params["dimension_numbers"].rhs_spec[0]])
+    else:
+        return 0
+    return 2 * depth * _size(eqn.outvars[0])
+
+
+def _cost(jaxpr: core.Jaxpr) -> Cost:
+    last_use = {id(v): i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars}
+    last_use.update({id(v): len(jaxpr.eqns) for v in jaxpr.outvars})
+    freed = [0] * (len(jaxpr.eqns) + 1)
+    operations = flops = elements = alive = peak = 0
+    for position, eqn in enumerate(jaxpr.eqns):
+        inner = [_cost(sub) for sub in core.jaxprs_in_params(eqn.params)]
+        repeats = eqn.params.get("length", 1)
+        own = Cost(1, _flops(eqn), sum(map(_size, eqn.outvars)), 0)
+        for part in inner or [own]:
+            operations += repeats * part.operations
+            flops += repeats * part.flops
+            elements += repeats * part.elements
+        for variable in eqn.outvars:
+            alive += _bytes(variable)
+            freed[last_use.get(id(variable), position)] += _bytes(variable)
+        peak = max(peak, alive + max((part.peak_bytes for part in inner), default=0))
+        alive -= freed[position]
+    return Cost(operations, flops, elements, peak)
+
+
+def cost_of(*programs: Traced) -> Cost:
+    """The cost of running each program once, at the shapes it was first traced with."""
+    costs = [_cost(program.codes[0].jaxpr) for program in programs]
+    return Cost(*map(sum, zip(*costs, strict=True)))

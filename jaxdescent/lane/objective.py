@@ -1,0 +1,114 @@
+"""Calls the caller's loss and metrics with what they ask for, and checks what they return."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdescent.lane.layout import Layout
+from jaxdescent.lane.state import Leaves, Point
+
+
+def keywords(function: Callable[..., Any], positional: int) -> set[str]:
+    """The parameters that can be passed by name, after the first `positional` ones."""
+    parameters = list(inspect.signature(function).parameters.values())
+    return {
+        p.name
+        for place, p in enumerate(parameters)
+        if p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and place >= positional)
+    }
+
+
+def requests(function: Callable[..., Any], has_data: bool) -> set[str]:
+    """What a loss or metric names. A `partial` that has fixed `key` or `training` keeps its own."""
+    fixed = function.keywords if isinstance(function, functools.partial) else {}
+    return keywords(function, 1 + has_data) - ({"key", "training"} & set(fixed))
+
+
+def as_scalar(value: Any, name: str) -> Any:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int):
+        raise TypeError(
+            f"{name} returned a {type(value).__name__}; return one number (only a loss with a "
+            "`state` parameter returns (value, new_state); other outputs belong in `metrics`)"
+        )
+    value = jnp.asarray(value)
+    if value.size != 1:
+        raise ValueError(
+            f"{name} returned an array of shape {value.shape}; return one number, such as its mean"
+        )
+    if jnp.iscomplexobj(value):
+        raise TypeError(f"{name} returned {value.dtype}; return a real number, such as abs(z)**2")
+    return value.reshape(())
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A lane's hyperparameters: those that lanes carry after the rate, and those fixed in code."""
+
+    traced: tuple[str, ...]
+    fixed: Mapping[str, Any]
+
+    def values(self, hyper: Leaves) -> dict[str, Any]:
+        return {**self.fixed, **dict(zip(self.traced, hyper[1:], strict=True))}
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Callable[..., Any]
+    metrics: Mapping[str, Callable[..., Any]]
+    layout: Layout
+    axes: Axes
+    data_tree: Any  # None when there is no data
+    dtype: Any  # of losses and metrics
+
+    @property
+    def wants_key(self) -> bool:
+        functions = (self.loss, *self.metrics.values())
+        return any("key" in requests(f, self.data_tree is not None) for f in functions)
+
+    def _call(
+        self, function: Any, name: str, point: Point, batch: Leaves, key: Any, training: bool
+    ) -> tuple[Any, Leaves]:
+        packaging = self.layout.packaging
+        weights, inner, outer = jax.tree.map(
+            # A NumPy table cannot be indexed by a traced batch.
+            lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biufc" else x,
+            self.layout.parts(point.params, point.state),
+        )
+        model = packaging.join(weights, inner)
+        if not training:
+            model = packaging.for_evaluation(model)
+        wanted = requests(function, self.data_tree is not None)
+        offered = {**self.axes.values(point.hyper), "training": training}
+        if outer is not None:
+            offered["state"] = outer
+        if "key" in wanted:
+            offered["key"] = jax.random.wrap_key_data(key, impl="threefry2x32")
+        named = {word: value for word, value in offered.items() if word in wanted}
+        args = () if self.data_tree is None else (self.data_tree.unflatten(batch),)
+        value, inner = packaging.call(function, model, inner, *args, **named)
+        if "state" in named and isinstance(value, tuple) and len(value) == 2:
+            value, outer = value
+        elif "state" in named and training:
+            raise TypeError(
+                f"{name} takes `state` but returned a {type(value).__name__}; "
+                "return (value, new_state)"
+            )
+        state = self.layout.carried(weights, inner, outer) if training else point.state
+        return as_scalar(value, name).astype(self.dtype), state
+
+    def train(self, point: Point, batch: Leaves, key: Any) -> tuple[Any, Leaves]:
+        """The loss in training mode, and the state after it."""
+        return self._call(self.loss, "loss", point, batch, key, training=True)
+
+    def measure(self, point: Point, batch: Leaves, key: Any, *, metrics: bool) -> Leaves:
+        """The loss in evaluation mode, then each metric if asked."""
+        functions = {"loss": self.loss}
+        if metrics:
+            functions |= {f"metrics[{name!r}]": f for name, f in self.metrics.items()}
+        return [self._call(f, name, point, batch, key, False)[0] for name, f in functions.items()]

@@ -1,0 +1,66 @@
+"""A whole run as one differentiable scan, for calls under `jit`, `vmap` or `grad`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdescent.lane.ending import blow_up_level, conclude, landmarks
+from jaxdescent.lane.job import Job, Outcome
+from jaxdescent.lane.program import Shared, score
+from jaxdescent.lane.scan import Chunk, Form, Log, alone, empty_log, run_segment
+from jaxdescent.lane.state import Lane, Point, first_lane
+from jaxdescent.lane.timeline import Segments
+
+
+def run_pure(job: Job) -> Outcome:
+    """The outcome of a job of one lane, with no axis of lanes."""
+    timeline, program = job.timeline, job.program
+    seed = jnp.asarray(job.seeds[0]).astype(jnp.uint32)
+    data, validation = jax.tree.map(jnp.asarray, (job.data.whole(), job.validation.whole()))
+    shared = Shared(program, data, validation, seed)
+    start = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), Point(*job.starts, job.hyper))
+    lane = first_lane(start, program.init(start), job.score_dtype, program.patience is not None)
+    table = timeline.segments(0, timeline.steps)
+    form = Form(
+        timeline.batching.tail,
+        bool(timeline.check_every),
+        len(timeline.history_steps),
+        len(timeline.review_steps),
+        job.record_params,
+    )
+
+    def repeat(name: str, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+        # Reverse mode needs fixed trip counts: run to the largest, and skip what is past the end.
+        counts = getattr(table, name)
+
+        def masked(carry: Any, i: Any) -> tuple[Any, None]:
+            if counts.min() == counts.max():
+                return body(i, carry), None
+            return jax.lax.cond(i < count, body, lambda _, same: same, i, carry), None
+
+        return jax.lax.scan(masked, carry, np.arange(counts.max(), dtype=np.int32))[0]
+
+    def one_segment(carry: tuple[Lane, Log], segment: Segments) -> tuple[Any, None]:
+        ticks = job.clock.ticks(seed, segment.begin, int((table.full + table.tail).max()))
+        return run_segment(alone, repeat, *carry, shared, Chunk(1, segment, ticks, None, form)), None
+
+    (lane, log), _ = jax.lax.scan(one_segment, (lane, empty_log(shared, lane, form)), table)
+    scores = jnp.stack(score(shared, Point(*lane.kept, start.hyper)))
+    # The landmarks only decide the status. A loss may have no derivative there.
+    fixed = jax.lax.stop_gradient((shared, landmarks(jnp, start)))
+    marks = jnp.stack(jax.lax.map(lambda point: score(fixed[0], point), fixed[1]), axis=-1)
+    status, scores = conclude(jnp, lane.status, scores, blow_up_level(jnp, *marks[:, 0]))
+    return Outcome(
+        status=status,
+        steps=lane.steps,
+        scores=scores,
+        start_scores=marks[0],
+        losses=log.loss,
+        reviews=jnp.stack(log.scores, -1) if log.scores else jnp.zeros((0, job.score_counts[1])),
+        path=[jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)],
+        kept=lane.kept,
+        holders=None,
+    )

@@ -1,0 +1,59 @@
+"""What one lane carries from step to step."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Leaves = list[Any]
+
+
+class Status(IntEnum):
+    # A lane that the driver never brings to an end keeps the status it ran under.
+    INTERRUPTED = 0
+    FINISHED = 1
+    CONVERGED = 2
+    STALLED = 3
+    DIVERGED = 4
+    PRUNED = 5
+
+
+RUNNING = int(Status.INTERRUPTED)
+STATUS_NAMES = np.array([status.name.lower() for status in Status])
+
+
+class Point(NamedTuple):
+    """All that the loss needs from a lane."""
+
+    params: Leaves
+    state: Leaves
+    hyper: Leaves  # the rate, then each traced grid axis
+
+
+class Lane(NamedTuple):
+    """A lane that stops goes on computing until it is dropped; only `kept` stands still.
+
+    That is much cheaper than guarding every write to the params and the optimizer's state.
+    """
+
+    now: Point
+    opt_state: Leaves
+    kept: tuple[Leaves, Leaves]  # the params and state to return
+    status: Any
+    steps: Any
+    best: Any  # with patience: the best score so far, lower being better
+    waits: Any  # with patience: evaluations since it improved
+
+
+def first_lane(start: Point, opt_state: Leaves, score_dtype: Any, patient: bool) -> Lane:
+    """A lane before its first step. Arrays may have a leading axis of lanes."""
+    shape = start.hyper[0].shape
+    return Lane(
+        now=start,
+        opt_state=opt_state,
+        kept=(start.params, start.state),
+        status=np.full(shape, RUNNING, np.int32),
+        steps=np.zeros(shape, np.int32),
+        best=np.full(shape, np.inf, score_dtype) if patient else None,
+        waits=np.zeros(shape, np.int32) if patient else None,
+    )

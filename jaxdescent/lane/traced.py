@@ -1,0 +1,146 @@
+"""Users' functions, traced afresh on every call and identified by what they compute.
+
+A `Traced` is a pytree. Its leaves are the arrays that the function closed over, so they reach
+compiled code as arguments; its structure carries a digest of the traced program.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+# Derivative rules are opaque closures, fresh on each trace. Gradients are traced, so the digest
+# of the gradient's program covers what these rules do.
+_DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
+_IDENTITY = re.compile(r"0x[0-9a-f]{8,}")
+
+
+def shape_of(tree: Any) -> Any:
+    """The tree with each array replaced by its shape and dtype."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def array_digest(array: Any) -> str:
+    """A digest of an array's type, shape and values."""
+    if hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    array = np.asarray(array)
+    content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return f"{array.dtype.str}{array.shape}{content.hexdigest()}"
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, core.ClosedJaxpr):
+        return "".join([*_lines(value.jaxpr), *map(array_digest, value.consts)])
+    if isinstance(value, core.Jaxpr):
+        return "".join(_lines(value))
+    if isinstance(value, tuple | list):
+        return f"({','.join(map(_describe, value))})"
+    if isinstance(value, np.ndarray | jax.Array):
+        return array_digest(value)
+    return repr(value)
+
+
+def _lines(jaxpr: core.Jaxpr) -> Iterator[str]:
+    numbers: dict[Any, int] = {}
+
+    def define(variables: Sequence[Any]) -> str:
+        for variable in variables:
+            numbers.setdefault(variable, len(numbers))
+        return " ".join(f"{getattr(v.aval, 'shape', '')}{_type_name(v.aval)}" for v in variables)
+
+    def use(atoms: Sequence[Any]) -> str:
+        return " ".join(
+            array_digest(a.val) if isinstance(a, core.Literal) else str(numbers[a]) for a in atoms
+        )
+
+    yield f"{{{define([*jaxpr.constvars, *jaxpr.invars])};"
+    for eqn in jaxpr.eqns:
+        params = [
+            # A callback cannot be looked into, so only the very same one counts as equal.
+            hex(id(value)) if name == "callback" else _describe(value)
+            for name, value in sorted(eqn.params.items())
+            if name not in _DERIVATIVE_RULES and name != "name"
+        ]
+        yield f"{eqn.primitive.name}{params}{use(eqn.invars)}>{define(eqn.outvars)};"
+    yield f"{use(jaxpr.outvars)}}}"
+
+
+def _type_name(aval: Any) -> str:
+    dtype = getattr(aval, "dtype", None)
+    return dtype.char if isinstance(dtype, np.dtype) and dtype.kind != "V" else str(dtype)
+
+
+@dataclass(frozen=True)
+class Code:
+    """One trace. `digest` holds within a process, `lasting_digest` across processes."""
+
+    digest: str
+    lasting_digest: str = field(compare=False, repr=False)
+    shapes: tuple[tuple[int, ...], ...] = field(compare=False, repr=False)
+    jaxpr: core.Jaxpr = field(compare=False, repr=False)
+    outputs: Any = field(compare=False, repr=False)
+
+
+def _shapes(args: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(leaf.shape) for leaf in jax.tree.leaves(args))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Traced:
+    """A function traced at one or more sets of argument shapes."""
+
+    closed_over: tuple[list[Any], ...]
+    codes: tuple[Code, ...] = field(metadata={"static": True})
+
+    def __call__(self, *args: Any) -> Any:
+        index = [code.shapes for code in self.codes].index(_shapes(args))
+        code = self.codes[index]
+        results = jax.core.eval_jaxpr(code.jaxpr, self.closed_over[index], *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(code.outputs), results)
+
+    @property
+    def outputs(self) -> Any:
+        """The shapes and dtypes of what the first trace returns."""
+        return self.codes[0].outputs
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Traced:
+    """Trace `function` at the shapes of `args`."""
+    # The fresh lambda defeats JAX's cache, which would miss a closure whose value has changed.
+    closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*shape_of(args))
+    text = "".join(_lines(closed.jaxpr)) + str(jax.tree.structure(outputs))
+    digest, lasting = (
+        hashlib.sha256(version.encode()).hexdigest() for version in (text, _IDENTITY.sub("", text))
+    )
+    code = Code(digest, lasting, _shapes(args), closed.jaxpr, outputs)
+    return Traced((list(closed.consts),), (code,))
+
+
+def joined(*traces: Traced) -> Traced:
+    """Traces of one function at different shapes, as one."""
+    return Traced(tuple(t.closed_over[0] for t in traces), tuple(t.codes[0] for t in traces))
+
+
+def trace_each(function: Callable[..., Any], argument_lists: Sequence[Sequence[Any]]) -> Traced:
+    return joined(*(trace(function, *args) for args in argument_lists))
+
+
+def is_transformed() -> bool:
+    """Whether the caller is inside `jax.jit`, `jax.vmap`, `jax.grad` or the like."""
+    with jax.core.eval_context():
+        plain = core.get_opaque_trace_state()
+    return core.get_opaque_trace_state() != plain
+
+
+def used_arguments(function: Traced) -> list[bool]:
+    """For each leaf of the arguments, whether the function reads it."""
+    jaxpr = function.codes[0].jaxpr
+    read = {id(v) for eqn in jaxpr.eqns for v in eqn.invars} | set(map(id, jaxpr.outvars))
+    return [id(variable) in read for variable in jaxpr.invars]

@@ -1,0 +1,1 @@
+"""The mathematics: update rules, schedules and losses."""

@@ -1,0 +1,31 @@
+"""A result as a small table, for terminals and notebooks."""
+
+import html
+from typing import Any, NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float | np.floating):
+        return "-" if np.isnan(value) else f"{value:.4g}"
+    return "-" if value is None else getattr(value, "__name__", str(value))
+
+
+class Table(NamedTuple):
+    title: str
+    headers: list[str]
+    rows: list[list[Any]]
+    notes: list[str]
+
+    def _body(self, style: str) -> str:
+        cells = [[shown(value) for value in row] for row in self.rows]
+        return str(tabulate(cells, self.headers, style, disable_numparse=True, stralign="right"))
+
+    def text(self) -> str:
+        return "\n".join([self.title, self._body("simple"), *self.notes])
+
+    def html(self) -> str:
+        notes = "<br>".join(map(html.escape, self.notes))
+        return f"<p><b>{html.escape(self.title)}</b></p>{self._body('html')}<p>{notes}</p>"
