@@ -53,7 +53,7 @@ class Contest:
         epochs = 1 if self.workload.batch_size else 16
         while True:
             call = self.theirs(epochs)
-            call()
+            timing.seconds(call)
             taken = timing.seconds(call)
             if taken > seconds / 5:
                 return max(1, round(epochs * seconds / taken))
@@ -77,7 +77,7 @@ def measure(workload, options, peak):
     epochs = contest.epochs_for(options.seconds)
     calls = contest.theirs(epochs), contest.ours(epochs)
     cold = timing.alternate(calls, options.cold_repeats, cold=True)
-    theirs, ours = calls[0]()[2], calls[1]()
+    theirs, ours = np.asarray(calls[0]()[2]), calls[1]()
     warm = timing.alternate(calls, options.repeats)
     assert np.isfinite(theirs).all() and np.isfinite(ours.loss).all(), "a rate diverged"
     contest.check_agreement()

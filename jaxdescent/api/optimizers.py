@@ -1,5 +1,6 @@
 """Reads the `optimizer` argument, and traces the optimizer's part of a step."""
 
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,12 +10,16 @@ import jax.numpy as jnp
 import optax
 
 from jaxdescent.api.arguments import non_negative, one_of
+from jaxdescent.engines.cache import cached
 from jaxdescent.lane.descent import apply_optimizer, evaluation_params, states_of_type
 from jaxdescent.lane.layout import is_key, raw_bits
 from jaxdescent.lane.objective import Objective, keywords
 from jaxdescent.lane.state import Leaves, Point
-from jaxdescent.lane.traced import Traced, trace, trace_each
+from jaxdescent.lane.traced import Traced, is_transformed, trace, trace_each
 from jaxdescent.methods.rules import RULES, Optimizer, adam, adamw
+
+# These close over nothing and never call the loss, so tracing them again would show nothing new.
+_UNCHANGING = [*RULES.values(), *(getattr(optax, name, None) for name in RULES)]
 
 
 def _is_built(optimizer: Any) -> bool:
@@ -102,6 +107,16 @@ def trace_optimizer(
     factory: Factory, objective: Objective, point: Point, factor: Any, loss_inputs: list[Any]
 ) -> Updater:
     """`loss_inputs` holds a (batch, key) for each shape of batch."""
+    build = functools.partial(_trace_optimizer, factory, objective, point, factor, loss_inputs)
+    if factory.source not in _UNCHANGING or objective.axes.fixed or is_transformed():
+        return build()
+    what = factory, objective.axes.traced
+    return cached(what, (objective.layout.trained_tree(point.params), point, factor), build)
+
+
+def _trace_optimizer(
+    factory: Factory, objective: Objective, point: Point, factor: Any, loss_inputs: list[Any]
+) -> Updater:
     layout, seen = objective.layout, dict[str, Any]()
 
     def init(point: Point) -> Leaves:

@@ -13,7 +13,8 @@ import filelock
 import jax
 
 from jaxdescent.driver import archive
-from jaxdescent.driver.wave import Waves, lane_shapes
+from jaxdescent.driver.tiles import lane_shapes
+from jaxdescent.driver.wave import Waves
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.rows import Rows
 from jaxdescent.lane.traced import Traced, array_digest

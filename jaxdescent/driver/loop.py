@@ -15,6 +15,7 @@ from jaxdescent.driver.machine import Machine
 from jaxdescent.driver.plan import Plan, make_plan
 from jaxdescent.driver.wave import Waves
 from jaxdescent.driver.workers import Workers
+from jaxdescent.engines.base import UnsupportedError
 from jaxdescent.lane.job import Job, Outcome
 from jaxdescent.lane.program import Shared
 from jaxdescent.lane.state import Status
@@ -106,25 +107,30 @@ def _out_of_memory(error: Exception) -> bool:
 
 
 def run_job(job: Job, options: Options) -> Report:
-    machine = options.machine
+    machine, refusal = options.machine, ""
     refuse_if_too_large(job, job.lanes, options.keep_all, machine.host_memory)
     shared, ledger = shared_inputs(job), Ledger(job, options.keep_all)
     checkpoint = options.checkpoint and Checkpoint(options.checkpoint, job, options.keep_all)
     with _progress_bar(job, options.progress) as bar, checkpoint or nullcontext():
         while True:
-            plan = make_plan(job, machine, *choose_engine(job, shared, machine, options.engine))
-            names, waves = (plan.engine.name, plan.reason), None
+            engine, reason = choose_engine(job, machine, "xla" if refusal else options.engine)
+            plan, waves, interrupted = make_plan(job, machine, engine), None, False
             try:
                 with Workers(plan.workers) as workers:
                     waves = Waves(job, plan, shared, ledger, workers)
                     _run_waves(waves, checkpoint, bar)
-                return Report(ledger.outcome, *names, ledger.seconds, interrupted=False)
             except KeyboardInterrupt:
+                interrupted = True
                 if waves is not None:
                     waves.write_results()
-                return Report(ledger.outcome, *names, ledger.seconds, interrupted=True)
+            except UnsupportedError as error:
+                refusal = f"the fused engine cannot run {error}"
+                if options.engine == "fused":
+                    raise ValueError(f"engine is 'fused', but {refusal}; use engine='auto'") from None
+                continue
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
-                widest = plan.engine.width // 2
-                if not (_out_of_memory(error) and 0 < widest < machine.widest):
+                if not (_out_of_memory(error) and 0 < engine.width // 2 < machine.widest):
                     raise
-                machine = machine._replace(widest=widest, memory=machine.memory // 2)
+                machine = machine._replace(widest=engine.width // 2, memory=machine.memory // 2)
+                continue
+            return Report(ledger.outcome, engine.name, refusal or reason, ledger.seconds, interrupted)

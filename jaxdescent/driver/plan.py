@@ -21,12 +21,15 @@ CPU_WAVE_BYTES = 2**27  # on the CPU, more lanes in flight than this gain nothin
 @dataclass(frozen=True)
 class Plan:
     engine: Engine
-    reason: str
     workers: int
     wave_settings: int
     chunk_steps: int
     capacity: int  # steps that a chunk's buffers hold: rounded up, so budgets share a program
-    on_accelerator: bool
+    device: Any
+
+    @property
+    def on_accelerator(self) -> bool:
+        return self.device.platform != "cpu"
 
 
 def nbytes(tree: Any) -> int:
@@ -116,7 +119,7 @@ def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
     return (steps // epoch * epoch if timeline.steps > steps > epoch else steps), capacity
 
 
-def make_plan(job: Job, machine: Machine, engine: Engine, reason: str) -> Plan:
+def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
     workers = machine.cores if machine.is_cpu else 1
     room = machine.memory * (1 if machine.is_cpu else len(machine.devices)) // 3
     if machine.is_cpu and not job.timeline.rungs:
@@ -126,4 +129,4 @@ def make_plan(job: Job, machine: Machine, engine: Engine, reason: str) -> Plan:
     if job.clock.depends_on_seed:
         settings = max(1, settings // engine.width) * engine.width
     steps, capacity = _chunk_steps(job, engine, machine)
-    return Plan(engine, reason, workers, max(1, settings), steps, capacity, not machine.is_cpu)
+    return Plan(engine, workers, max(1, settings), steps, capacity, machine.devices[0])

@@ -21,7 +21,7 @@ class Scorer:
     def __init__(self, job: Job, engine: Engine, shared: Shared, workers: Workers):
         self.job, self.engine, self.shared, self.workers = job, engine, shared, workers
         self._start = take(job.start_of(np.zeros(1, int)), 0)
-        self._kernel = engine.compile(evaluate, self._start, shared)
+        self.kernel = engine.compile(evaluate, self._start, shared)
 
     def scores(self, lanes: np.ndarray, points: Callable[[np.ndarray], Point]) -> np.ndarray:
         """The scores of each lane. `points(lanes)` is asked for one tile at a time."""
@@ -32,7 +32,7 @@ class Scorer:
             group, places = tile
             state = engine.load(points(padded(lanes[places], engine.width)))
             shared = self.shared._replace(seed=engine.share(np.asarray(job.seeds[group])))
-            columns = engine.unload(self._kernel(state, shared)[0])
+            columns = engine.unload(self.kernel(state, shared)[0])
             scores[places] = np.stack(columns, axis=-1)[: len(places)]
 
         self.workers.map(score_tile, cut(job, lanes, engine.width, job.program.has_keys))

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from jaxdescent.engines.base import Engine
+from jaxdescent.engines.cache import compiled
 from jaxdescent.lane.job import Job
-from jaxdescent.lane.state import RUNNING, Lane
+from jaxdescent.lane.state import RUNNING, Lane, Point, first_lane
+from jaxdescent.lane.traced import Traced, shape_of
 
 
 def take(tree: Any, index: Any) -> Any:
@@ -57,3 +59,29 @@ def pack(job: Job, engine: Engine, lanes: np.ndarray, state: Lane) -> list[Tile]
         )
         for group, places in cut(job, lanes, engine.width, job.clock.depends_on_seed)
     ]
+
+
+def lane_shapes(job: Job) -> Lane:
+    start = take(job.start_of(np.zeros(1, int)), 0)
+    patient = job.program.patience is not None
+    return shape_of(first_lane(start, job.program.init.outputs, job.score_dtype, patient))
+
+
+def _init_tile(init: Traced, starts: Point) -> Any:
+    return jax.vmap(init)(starts)
+
+
+def first_lanes(job: Job, width: int) -> Callable[[np.ndarray], Lane]:
+    """Gives `width` lanes before their first step, on the host."""
+    program = job.program
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype), lane_shapes(job).now
+    )
+    init = compiled(_init_tile, program.init, shapes) if program.init.outputs else lambda *_: []
+
+    def build(lanes: np.ndarray) -> Lane:
+        starts = job.start_of(lanes)
+        opt_state = jax.tree.map(np.asarray, init(program.init, starts))
+        return first_lane(starts, opt_state, job.score_dtype, program.patience is not None)
+
+    return build

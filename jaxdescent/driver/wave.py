@@ -12,9 +12,10 @@ from jaxdescent.driver.chunks import Chunks
 from jaxdescent.driver.ledger import Ledger
 from jaxdescent.driver.plan import Plan
 from jaxdescent.driver.scoring import Scorer
-from jaxdescent.driver.tiles import Tile, concatenate, cut, pack, padded, take
+from jaxdescent.driver.tiles import Tile, concatenate, cut, first_lanes, lane_shapes, pack, padded, take
+from jaxdescent.driver.verify import Trial
 from jaxdescent.driver.workers import Workers
-from jaxdescent.engines.cache import compiled
+from jaxdescent.engines.cache import cached
 from jaxdescent.lane.ending import conclude
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.program import Shared
@@ -24,42 +25,24 @@ from jaxdescent.lane.timeline import Segments, ceil_div
 from jaxdescent.lane.traced import Traced, shape_of
 
 
-def lane_shapes(job: Job) -> Lane:
-    start = take(job.start_of(np.zeros(1, int)), 0)
-    patient = job.program.patience is not None
-    return shape_of(first_lane(start, job.program.init.outputs, job.score_dtype, patient))
-
-
-def _init_tile(init: Traced, starts: Point) -> Any:
-    return jax.vmap(init)(starts)
-
-
-def first_lanes(job: Job, width: int) -> Callable[[np.ndarray], Lane]:
-    """Gives `width` lanes before their first step, on the host."""
-    program = job.program
-    shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype), lane_shapes(job).now
-    )
-    init = compiled(_init_tile, program.init, shapes) if program.init.outputs else lambda *_: []
-
-    def build(lanes: np.ndarray) -> Lane:
-        starts = job.start_of(lanes)
-        opt_state = jax.tree.map(np.asarray, init(program.init, starts))
-        return first_lane(starts, opt_state, job.score_dtype, program.patience is not None)
-
-    return build
-
-
 class Waves:
     def __init__(self, job: Job, plan: Plan, shared: Shared, ledger: Ledger, workers: Workers):
         self.job, self.plan, self.ledger, self.workers = job, plan, ledger, workers
         self.engine, self.shared = plan.engine, plan.engine.share(shared)
         self.chunks = Chunks(job, plan)
-        # Slowest first: each compiles in the background while the next is lowered.
+        # Each program compiles in the background while the next is lowered.
         self._kernels: dict[Any, Any] = {}
-        self._kernel(job.timeline.segments(*next(self.chunks.spans(0))))
+        segments = job.timeline.segments(*next(self.chunks.spans(0)))
+        kernel = self._kernel(segments)
         self.scorer = Scorer(job, self.engine, self.shared, workers)
         self._first_lanes = first_lanes(job, self.engine.width)
+
+        def verify() -> bool:
+            trial = Trial(job, self.engine, plan.device, self.shared, self.chunks)
+            return trial.check(kernel, self.scorer.kernel)
+
+        if self.engine.name == "fused":
+            cached((Trial, kernel, self.scorer.kernel), (), verify)
         self._seeds = [self.engine.share(np.asarray(seed)) for seed in job.seeds[: self._clocks]]
         self.lanes, self.step = np.zeros(0, int), 0
         self.tiles: list[Tile] = []

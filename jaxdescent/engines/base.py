@@ -11,6 +11,10 @@ Work = Callable[[Lift, Any, Any], tuple[Any, Any]]
 Kernel = Callable[[Any, Any], tuple[Any, Any]]
 
 
+class UnsupportedError(ValueError):
+    """The engine cannot run this program. The message names what is in the way."""
+
+
 class Engine(Protocol):
     """Executes work on tiles of `width` lanes, which it lays out as it likes."""
 

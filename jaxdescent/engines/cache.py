@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 from cachetools import LRUCache
 
+from jaxdescent.engines.base import UnsupportedError
 from jaxdescent.lane.traced import shape_of
 
 T = TypeVar("T")
@@ -26,9 +27,14 @@ def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
     with _lock:
         found = PROGRAMS.get(key)
     if found is None:
-        found = build()
+        try:
+            found = build()
+        except UnsupportedError as error:  # finding that out again would cost as much
+            found = UnsupportedError(*error.args)
         with _lock:
             PROGRAMS[key] = found
+    if isinstance(found, UnsupportedError):
+        raise UnsupportedError(*found.args)
     return found
 
 

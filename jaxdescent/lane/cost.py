@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jaxdescent.lane.traced import Traced
+from jaxdescent.lane.traced import Traced, once_per_jaxpr
 
 
 class Cost(NamedTuple):
@@ -35,6 +35,7 @@ def _flops(eqn: core.JaxprEqn) -> int:
     return 2 * depth * _size(eqn.outvars[0])
 
 
+@once_per_jaxpr
 def _cost(jaxpr: core.Jaxpr) -> Cost:
     last_use = {id(v): i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars}
     last_use.update({id(v): len(jaxpr.eqns) for v in jaxpr.outvars})

@@ -6,9 +6,10 @@ compiled code as arguments; its structure carries a digest of the traced program
 
 import hashlib
 import re
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from jax.extend import core
 # Derivative rules are opaque closures, fresh on each trace. Gradients are traced, so the digest
 # of the gradient's program covers what these rules do.
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
+T = TypeVar("T")
 _IDENTITY = re.compile(r"0x[0-9a-f]{8,}")
 
 
@@ -34,16 +36,39 @@ def array_digest(array: Any) -> str:
     return f"{array.dtype.str}{array.shape}{content.hexdigest()}"
 
 
+def once_per_jaxpr(function: Callable[[core.Jaxpr], T]) -> Callable[[core.Jaxpr], T]:
+    """JAX reuses the jaxprs of its own functions from one trace to the next."""
+    known: weakref.WeakKeyDictionary[core.Jaxpr, T] = weakref.WeakKeyDictionary()
+
+    def remembering(jaxpr: core.Jaxpr) -> T:
+        if jaxpr not in known:
+            known[jaxpr] = function(jaxpr)
+        return known[jaxpr]
+
+    return remembering
+
+
+@once_per_jaxpr
+def _text(jaxpr: core.Jaxpr) -> str:
+    return "".join(_lines(jaxpr))
+
+
 def _describe(value: Any) -> str:
     if isinstance(value, core.ClosedJaxpr):
-        return "".join([*_lines(value.jaxpr), *map(array_digest, value.consts)])
+        return "".join([_text(value.jaxpr), *map(array_digest, value.consts)])
     if isinstance(value, core.Jaxpr):
-        return "".join(_lines(value))
+        return _text(value)
     if isinstance(value, tuple | list):
         return f"({','.join(map(_describe, value))})"
     if isinstance(value, np.ndarray | jax.Array):
         return array_digest(value)
     return repr(value)
+
+
+def _literal(literal: Any) -> str:
+    if literal.aval.shape or not isinstance(literal.aval.dtype, np.dtype):
+        return array_digest(literal.val)
+    return f"{np.asarray(literal.val).item()!r}{_type_name(literal.aval)}"
 
 
 def _lines(jaxpr: core.Jaxpr) -> Iterator[str]:
@@ -56,7 +81,7 @@ def _lines(jaxpr: core.Jaxpr) -> Iterator[str]:
 
     def use(atoms: Sequence[Any]) -> str:
         return " ".join(
-            array_digest(a.val) if isinstance(a, core.Literal) else str(numbers[a]) for a in atoms
+            _literal(a) if isinstance(a, core.Literal) else str(numbers[a]) for a in atoms
         )
 
     yield f"{{{define([*jaxpr.constvars, *jaxpr.invars])};"

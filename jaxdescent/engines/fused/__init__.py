@@ -1,0 +1,1 @@
+"""The fused engine: StableHLO, to loops, to one kernel."""

@@ -1,0 +1,27 @@
+"""From a JAX function of one lane to an optimized `Routine`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxdescent.engines.cache import lower_flat
+from jaxdescent.engines.fused import fusion, reuse
+from jaxdescent.engines.fused.loops import Routine
+from jaxdescent.engines.fused.lowering import lower
+from jaxdescent.engines.fused.stablehlo import read_module
+
+
+def optimize(routine: Routine) -> Routine:
+    body = fusion.drop_dead_stores(routine.body)
+    fusion.mark_varying(body)
+    body = fusion.drop_dead_stores(fusion.fuse(fusion.inline(body)))
+    return routine._replace(body=reuse.update_in_place(body))
+
+
+def routine_of(function: Callable[[Any, Any], Any], lane: Any, inputs: Any) -> tuple[Routine, Any]:
+    """The routine for `function(lane, inputs)`, and the shapes of its results."""
+    lowered, result_tree = lower_flat(function, (lane, inputs), keep_unused=True)
+    program = read_module(lowered.compiler_ir("stablehlo"))
+    results = [jax.ShapeDtypeStruct(node.shape, node.dtype) for node in program.results]
+    return optimize(lower(program, len(jax.tree.leaves(lane)))), result_tree.unflatten(results)
