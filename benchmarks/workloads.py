@@ -120,7 +120,13 @@ def nnx_net():
 def transformer():
     from examples import equinox_transformer as example
 
-    return example.loss, example.Transformer(jax.random.key(0)), example.sequences(1024, 0)
+    # The hand-written loop can only carry the model's arrays.
+    arrays, rest = example.eqx.partition(example.Transformer(jax.random.key(0)), example.eqx.is_array)
+
+    def loss(params, batch):
+        return example.loss(example.eqx.combine(params, rest), batch)
+
+    return loss, arrays, example.sequences(1024, 0)
 
 
 def logistic(rows, features):

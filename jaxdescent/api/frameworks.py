@@ -28,7 +28,11 @@ def is_equinox(node: Any) -> bool:
 
 class Equinox(Packaging):
     def for_evaluation(self, model: Any) -> Any:
-        return sys.modules["equinox"].nn.inference_mode(model)
+        # Equinox's own inference_mode fails on a model that has been through eqx.partition.
+        def switched(path: Any, leaf: Any) -> Any:
+            return True if getattr(path[-1], "name", "") == "inference" else leaf
+
+        return jax.tree.map_with_path(switched, model)
 
 
 @dataclass(frozen=True)

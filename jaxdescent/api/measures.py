@@ -39,7 +39,6 @@ class Measurer:
     key: Any
     batch_size: int | None
     memory: int | None  # None under a transformation, where nothing can be tried
-    streams: bool
 
     def _summed(self, function: Traced, rows: Rows, size: int) -> list[bool | None]:
         """For each output: True for a sum over rows, False for a mean, None for anything else."""
@@ -80,7 +79,7 @@ class Measurer:
         whole = Measure(traced(rows.count), None)
         if self.memory is None or rows.count <= 64:
             return whole
-        needed = cost_of(whole.traced).peak_bytes + self.streams * rows.nbytes
+        needed = cost_of(whole.traced).peak_bytes + rows.nbytes
         if needed <= min(WHOLE_BYTES, self.memory // 8):
             return whole
         most = rows.count * min(BLOCK_BYTES, self.memory // 16) // needed

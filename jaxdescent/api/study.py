@@ -140,7 +140,7 @@ class Study:
 
         memory = self.machine.memory
         streams = not pure and self.data.nbytes + self.validation.nbytes > memory // 2
-        measurer = Measurer(objective, point, key, batching.size, None if pure else memory, streams)
+        measurer = Measurer(objective, point, key, batching.size, None if pure else memory)
         held_out = self.validation.count > 0
         on_data = measurer.measure(self.data, "data", metrics=not held_out)
         blocks = None

@@ -1,13 +1,104 @@
-"""Which engine runs a job, and why."""
+"""Which engine runs a job, how wide its tiles are, and why. Only shapes and operations count.
+
+The estimates need only be right to a factor of two or so. Their constants are those of one
+3 GHz core, and of a data-centre GPU.
+"""
+
+import math
 
 from jaxdescent.driver.machine import Machine
-from jaxdescent.driver.plan import xla_engine
+from jaxdescent.driver.sizes import lane_bytes, pooled_lanes, step_cost, working_bytes
 from jaxdescent.engines.base import Engine
-from jaxdescent.engines.fused.cpu import CpuEngine
+from jaxdescent.engines.fused.cpu import CpuEngine, this_processor
+from jaxdescent.engines.xla import XlaEngine
 from jaxdescent.lane.job import Job
+from jaxdescent.lane.timeline import ceil_div
+
+XLA_TILE_SECONDS = 5e-4  # a step of a CPU tile this long hides XLA's cost for each operation
+FUSED_PACK_BYTES = 2**26  # beyond this, a pack's step runs from main memory
+FUSED_OPERATIONS = 4000  # beyond this, compiling takes too long
+BRIEF_SECONDS = 0.05  # a job of few lanes that is this short cannot repay a second compilation
+# Each tile has a core to itself, so XLA must not split its operations over threads as well.
+_ONE_THREAD = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+
+
+def _even_width(job: Job, widest: int, workers: int, unit: int = 1) -> int:
+    """In `unit`s of lanes: the width, at most `widest`, that gives each worker as many tiles."""
+    units = ceil_div(pooled_lanes(job), unit)
+    turn = workers // math.gcd(workers, job.lanes // pooled_lanes(job))
+    return ceil_div(units, ceil_div(ceil_div(units, max(1, widest)), turn) * turn)
+
+
+def _lanes_that_fit(job: Job, machine: Machine) -> int:
+    sharers = max(machine.cores, len(machine.devices)) if machine.is_cpu else 1
+    return max(1, machine.memory // (3 * sharers * (lane_bytes(job) + working_bytes(job))))
+
+
+def _job_seconds(job: Job, engine: Engine, machine: Machine) -> float:
+    tiles = ceil_div(pooled_lanes(job), engine.width) * (job.lanes // pooled_lanes(job))
+    turns = ceil_div(tiles, machine.cores if machine.is_cpu else 1)
+    return turns * engine.width * engine.lane_seconds * job.timeline.steps
+
+
+def xla_engine(job: Job, machine: Machine) -> XlaEngine:
+    cost, devices = step_cost(job), machine.devices[: min(pooled_lanes(job), machine.widest)]
+    widest, workers = _lanes_that_fit(job, machine), 1
+    if machine.is_cpu:
+        seconds = (cost.flops + 8 * cost.convolution_flops) / 5e10 + cost.elements / 5e9
+        # Under vmap, convolutions become grouped ones, which are slow on the CPU.
+        widest = 1 if cost.convolution_flops else min(widest, max(4, int(XLA_TILE_SECONDS / seconds)))
+        workers = ceil_div(machine.cores, len(devices))
+    else:
+        seconds = cost.flops / 1e13 + cost.elements / 5e11
+    width = _even_width(job, min(widest, machine.widest // len(devices)), workers, len(devices))
+    seconds += cost.operations * (5e-8 if machine.is_cpu else 1e-6) / width
+    # With no matmul, vectors can run across the lanes instead of along a short axis.
+    axis = -1 if machine.is_cpu and not cost.flops and cost.elements < 32 * cost.operations else 0
+    options = _ONE_THREAD if machine.is_cpu and job.lanes > width else ()
+    return XlaEngine(devices, width, axis, seconds / len(devices), options)
+
+
+def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
+    cost, lanes, vector = step_cost(job), pooled_lanes(job), this_processor().vector_lanes
+    widest = min(_lanes_that_fit(job, machine), machine.widest)
+    pack = vector if lanes > 1 and widest >= vector else 1
+    if pack > 1 and job.timeline.batching.size and cost.flops < 8192:
+        # A tiny step mostly waits, for its rows and for its own results. More lanes share the wait.
+        while pack < 4 * vector and 2 * pack <= min(lanes, widest, job.lanes // machine.cores):
+            pack *= 2
+    seconds = (cost.flops / 1e10 + cost.elements / 1e10) * ceil_div(pack, vector) + 2e-8
+    # Several tiles for each core, so that there are some to drop when lanes stop.
+    packs = min(ceil_div(job.lanes, 4 * machine.cores * pack), min(widest, 2**22 // lane_bytes(job)) // pack)
+    return CpuEngine(pack, _even_width(job, packs, machine.cores, pack), seconds / pack)
 
 
 def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
+    xla = xla_engine(job, machine)
+    if asked == "xla":
+        return xla, "it was asked for"
+    if not machine.is_cpu:
+        return xla, "the fused kernel has not yet been proved on a GPU"
+    fused, cost = _cpu_engine(job, machine), step_cost(job)
     if asked == "fused":
-        return CpuEngine(8, 1, 1e-6), "asked for"
-    return xla_engine(job, machine), "asked for"
+        return fused, "it was asked for"
+    if len(machine.devices) > 1:
+        return xla, "the lanes are sharded over several devices"
+    if fused.pack * (lane_bytes(job) + cost.peak_bytes) > FUSED_PACK_BYTES:
+        return xla, "the model is too large to stay in the cache"
+    if cost.operations > FUSED_OPERATIONS:
+        return xla, f"a step has {cost.operations} operations, too many to fuse quickly"
+    with_xla, with_fused = (_job_seconds(job, engine, machine) for engine in (xla, fused))
+    if job.lanes < 8 and with_xla < BRIEF_SECONDS:
+        return xla, "the job is too short to repay building a kernel"
+    if with_fused > with_xla:
+        return xla, "there are too few lanes to fill the vectors of a model this large"
+    return fused, "the model is small enough for one kernel to beat separate operations"
+
+
+def landmark_engine(job: Job, engine: Engine, machine: Machine) -> Engine:
+    """The start is often one point. For a large model, a whole tile of it would be a waste."""
+    batch = job.timeline.batching.size or max(1, job.data.count)
+    tile_seconds = engine.lane_seconds * engine.width * (job.data.count + job.validation.count) / batch / 3
+    if machine.is_cpu and tile_seconds > 0.03 and not job.loss_axes and len(job.starts[0][0]) == 1:
+        return XlaEngine(machine.devices[:1], 1, 0, 0.0)
+    return engine

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxdescent.driver.plan import start_bytes
+from jaxdescent.driver.sizes import start_bytes
 from jaxdescent.lane.job import Job, Outcome
 from jaxdescent.lane.scan import Log
 from jaxdescent.lane.state import RUNNING, Leaves

@@ -80,8 +80,8 @@ def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any) -> None:
     resumed = checkpoint is not None and checkpoint.restore(waves)
     start_scores = ledger.outcome.start_scores
     if not ledger.done.all():
-        start_scores[:] = waves.scorer.at_landmark(np.arange(job.lanes), 0)
-        waves.scorer.blame_data(start_scores, all_diverged=False)
+        start_scores[:] = waves.landmarks.at_landmark(np.arange(job.lanes), 0)
+        waves.landmarks.blame_data(start_scores, all_diverged=False)
 
     def after_chunk() -> None:
         bar.update(finished + len(waves.lanes) * waves.step - bar.n)
@@ -98,7 +98,7 @@ def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any) -> None:
         if checkpoint is not None and (ledger.done.all() or checkpoint.is_due()):
             checkpoint.save(waves)
     if (ledger.outcome.status == Status.DIVERGED).all():
-        waves.scorer.blame_data(start_scores, all_diverged=True)
+        waves.landmarks.blame_data(start_scores, all_diverged=True)
 
 
 def _out_of_memory(error: Exception) -> bool:

@@ -35,6 +35,7 @@ class Waves:
         segments = job.timeline.segments(*next(self.chunks.spans(0)))
         kernel = self._kernel(segments)
         self.scorer = Scorer(job, self.engine, self.shared, workers)
+        self.landmarks = Scorer(job, plan.landmark_engine, self.shared, workers)
         self._first_lanes = first_lanes(job, self.engine.width)
 
         def verify() -> bool:
@@ -182,5 +183,5 @@ class Waves:
     def finish(self) -> None:
         outcome, lanes = self.ledger.outcome, self.lanes
         scores = self._kept_scores(lanes)
-        level = self.scorer.blow_up_levels(lanes, outcome.start_scores[lanes, 0], scores[:, 0])
+        level = self.landmarks.blow_up_levels(lanes, outcome.start_scores[lanes, 0], scores[:, 0])
         self.ledger.close_wave(lanes, *conclude(np, outcome.status[lanes], scores, level))

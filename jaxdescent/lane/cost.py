@@ -11,6 +11,7 @@ from jaxdescent.lane.traced import Traced, once_per_jaxpr
 class Cost(NamedTuple):
     operations: int
     flops: int  # in matmuls and convolutions
+    convolution_flops: int
     elements: int  # written by all operations
     peak_bytes: int  # of intermediate values alive at once
 
@@ -40,21 +41,23 @@ def _cost(jaxpr: core.Jaxpr) -> Cost:
     last_use = {id(v): i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars}
     last_use.update({id(v): len(jaxpr.eqns) for v in jaxpr.outvars})
     freed = [0] * (len(jaxpr.eqns) + 1)
-    operations = flops = elements = alive = peak = 0
+    operations = flops = convolutions = elements = alive = peak = 0
     for position, eqn in enumerate(jaxpr.eqns):
         inner = [_cost(sub) for sub in core.jaxprs_in_params(eqn.params)]
         repeats = eqn.params.get("length", 1)
-        own = Cost(1, _flops(eqn), sum(map(_size, eqn.outvars)), 0)
+        is_convolution = eqn.primitive.name == "conv_general_dilated"
+        own = Cost(1, _flops(eqn), _flops(eqn) * is_convolution, sum(map(_size, eqn.outvars)), 0)
         for part in inner or [own]:
             operations += repeats * part.operations
             flops += repeats * part.flops
+            convolutions += repeats * part.convolution_flops
             elements += repeats * part.elements
         for variable in eqn.outvars:
             alive += _bytes(variable)
             freed[last_use.get(id(variable), position)] += _bytes(variable)
         peak = max(peak, alive + max((part.peak_bytes for part in inner), default=0))
         alive -= freed[position]
-    return Cost(operations, flops, elements, peak)
+    return Cost(operations, flops, convolutions, elements, peak)
 
 
 def cost_of(*programs: Traced) -> Cost:

@@ -148,7 +148,7 @@ def judge(sweep: "Sweep") -> Verdict:
     starts = sweep.outcome.start_scores[:, sweep.ranking.column].reshape(sweep.shape)
     start = sign * float(sweep.along_rates(starts)[best].mean(dtype=float))
     gain = start - means[best]
-    if gain <= 1e-6 * abs(start):
+    if gain <= 1e-5 * abs(start):
         flags.add("no_progress")
     good = within_noise(merit, best) if seeds > 1 else means == means[best]
     ranked = np.isfinite(means)

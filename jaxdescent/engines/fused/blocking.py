@@ -7,11 +7,13 @@ and emitters run such reductions in one loop.
 import functools
 import itertools
 import math
+import operator
 
-from jaxdescent.engines.fused.expressions import Expr, apply, make, substitute, variable, walk
-from jaxdescent.engines.fused.loops import Block, Nest, map_nests
+from jaxdescent.engines.fused.expressions import TRUE, ZERO, Expr, apply, make, reduce, substitute, variable, walk
+from jaxdescent.engines.fused.loops import Block, Nest, map_blocks
 
 CHAINS = 8  # independent sums that it takes to hide the latency of an addition
+PANEL_DEPTH = 64
 MOST_OPERATIONS = 64  # in the body of a blocked loop
 
 
@@ -61,31 +63,72 @@ def _split_sum(reduction: Expr, registers: int) -> Expr:
     return functools.reduce(functools.partial(apply, combiner), parts)
 
 
-def _blocked(nest: Nest, registers: int) -> Nest:
-    store = nest.stores[0]
-    if not nest.fills or len(nest.stores) > 1 or nest.reductions != [store.value]:
-        return nest
-    if not nest.axes:
-        return Nest((), (store._replace(value=_split_sum(store.value, registers)),))
-    factors, loads = _best_factors(nest, registers), _work(store.value)[0]
-    # The larger operand goes outermost, so that it is read through only once.
-    order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads))
-    turns, places = [], []
+def _jammed(nest: Nest, order: list[Expr], factors: dict[Expr, int]) -> Nest:
+    """The nest with its axes in this order, and `factors[axis]` points of each at a time."""
+    turns, places = [], {}
     for axis in order:
         factor = factors.get(axis, 1)
         turns.append(variable(-(-axis.extent // factor)))
-        first = turns[-1] * factor
+        first = wanted = turns[-1] * factor
         if axis.extent % factor:  # the last block overlaps the one before, instead of being short
             first = first.apply("minimum", axis.extent - factor)
-        places.append([first + offset for offset in range(factor)])
+        places[axis] = [
+            (first + n, TRUE if n >= -axis.extent % factor else (first + n).apply("GE", wanted))
+            for n in range(factor)
+        ]
+    # The operands along the narrower side are the ones that stay in registers, so it goes last.
+    sides = sorted(order, key=lambda axis: -factors.get(axis, 1))
     stores = []
-    for place in itertools.product(*places):
-        point = dict(zip(order, place, strict=True))
-        at = tuple(point[axis] for axis in nest.axes)
-        stores.append(store._replace(at=at, value=substitute(store.value, point)))
+    for choice in itertools.product(*(places[axis] for axis in sides)):
+        point = {axis: place for axis, (place, _) in zip(sides, choice, strict=True)}
+        is_new = functools.reduce(operator.and_, (new for _, new in choice if new is not TRUE), TRUE)
+        for store in nest.rewritten(functools.partial(substitute, values=point)).stores:
+            stores.append(store if store.combiner == "set" else store._replace(when=is_new))
     return Nest(tuple(turn for turn in turns if turn.op == "variable"), tuple(stores))
+
+
+def _over(reduction: Expr, start: Expr, length: int) -> Expr:
+    """The part of a reduction over one variable that begins at `start`."""
+    combiner, (depth,) = reduction.attribute
+    turn = variable(length)
+    return reduce(combiner, [turn], substitute(reduction.args[0], {depth: turn + start}))
+
+
+def _blocked(nest: Nest, registers: int) -> list[Nest]:
+    store = nest.stores[0]
+    if not nest.fills or len(nest.stores) > 1 or nest.reductions != [store.value]:
+        return [nest]
+    if not nest.axes:
+        return [Nest((), (store._replace(value=_split_sum(store.value, registers)),))]
+    factors, loads = _best_factors(nest, registers), _work(store.value)[0]
+    # The larger operand goes outermost, so that it is read through only once.
+    order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads))
+    combiner, (depth, *others) = store.value.attribute
+    if others or depth.extent <= 2 * PANEL_DEPTH or len(nest.axes) < 2:
+        return [_jammed(nest, order, factors)]
+    # A deep matmul goes a panel at a time, which stays in the cache. The first takes the odd part.
+    panel = variable((depth.extent - 1) // PANEL_DEPTH)
+    lead = depth.extent - panel.extent * PANEL_DEPTH
+    first = store._replace(value=_over(store.value, ZERO, lead))
+    rest = store._replace(value=_over(store.value, panel * PANEL_DEPTH + lead, PANEL_DEPTH), combiner=combiner)
+    opening, adding = (_jammed(Nest(nest.axes, (s,)), order, factors) for s in (first, rest))
+    return [opening, Nest((panel, *adding.axes), adding.stores, 1 + len(adding.axes))]
 
 
 def block_reductions(body: Block, registers: int) -> Block:
     """`registers` is how many values the target can hold at once."""
-    return map_nests(lambda nest: _blocked(nest, registers), body)
+
+    def blocked(block: Block) -> Block:
+        parts = (_blocked(s, registers) if isinstance(s, Nest) else [s] for s in block)
+        return [statement for part in parts for statement in part]
+
+    return map_blocks(blocked, body)
+
+
+def interleaved(nest: Nest, ways: int) -> Nest:
+    """An elementwise nest, several points at a time, so that long chains of latency overlap."""
+    if nest.fills and not nest.reductions:
+        for factor, axis in itertools.product(range(ways, 1, -1), reversed(nest.axes)):
+            if axis.extent % factor == 0:
+                return _jammed(nest, list(nest.axes), {axis: factor})
+    return nest

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdescent.engines.fused.blocking import interleaved
 from jaxdescent.engines.fused.elementwise import FUNCTIONS
 from jaxdescent.engines.fused.emitter import Emitter, dense_strides, flat_index
-from jaxdescent.engines.fused.expressions import COMPARISONS, TRUE, Expr, is_float, make
+from jaxdescent.engines.fused.expressions import COMPARISONS, TRUE, Expr, is_float, make, rewriter, walk
 from jaxdescent.engines.fused.loops import Block, Buffer, Loop, Nest, Routine, Store, is_varying
 from jaxdescent.engines.fused.reuse import allocate
-from jaxdescent.engines.fused.vector_math import EXPANSIONS
+from jaxdescent.engines.fused.vector_math import EXPANSIONS, expand
 
 ALIGNMENT = 64
 # For floats, signed integers and unsigned ones.
@@ -256,8 +257,6 @@ class _Llvm(Emitter[Value]):
     def _expanded(self, expr: Expr) -> Expr | None:
         """The same in simpler operations, if LLVM has no good instruction for it."""
         op, args = expr.op, expr.args
-        if op in EXPANSIONS:
-            return EXPANSIONS[op](*(self._given(self.value(arg)) for arg in args))
         if op in ("maximum", "minimum"):
             return _extremum(op, *args)
         if op in ("negate", "abs") and not is_float(expr.dtype):
@@ -318,7 +317,16 @@ class _Llvm(Emitter[Value]):
         self._write(accumulator.attribute, self._offset(accumulator.attribute, ()), self.value(value))
 
     def _nest(self, nest: Nest) -> None:
+        is_deep = nest.axes and any(part.op in EXPANSIONS and part.free for part in walk(nest.exprs))
+        nest = nest.rewritten(rewriter(expand, lambda part: part.depth > 0))
+        if is_deep and not nest.reductions and len(list(walk(nest.exprs))) < 100:
+            nest = interleaved(nest, 4)
+
         def stores() -> None:
+            if is_deep and not nest.reductions:  # level by level, so that the chains alternate
+                parts = walk(nest.exprs, lambda expr: expr not in self.known)
+                for part in sorted(parts, key=lambda expr: expr.depth):
+                    self.value(part)
             ready = [
                 (s, self._offset(s.buffer, s.at), self.value(s.value), self.value(s.when))
                 for s in nest.stores

@@ -198,3 +198,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "erf": _erf,
     "erfc": _erfc,
 }
+
+
+def expand(expr: Expr) -> Expr:
+    return EXPANSIONS[expr.op](*expr.args) if expr.op in EXPANSIONS else expr
