@@ -65,7 +65,9 @@ def nnx_trainer(loss, factory, batch_size, epochs, model):
         def step(carry, rows):
             params, rest, state = carry
             batch = jax.tree.map(lambda x: x[rows], data)
-            (value, rest), grads = jax.value_and_grad(loss_and_rest, has_aux=True)(params, rest, batch)
+            (value, rest), grads = jax.value_and_grad(loss_and_rest, has_aux=True)(
+                params, rest, batch
+            )
             updates, state = optimizer.update(grads, state, params)
             return (optax.apply_updates(params, updates), rest, state), value
 

@@ -60,15 +60,30 @@ def run(engine):
         return jd.sweep(*problem, learning_rates=RATES, batch_size=BATCH, epochs=EPOCHS, **options)
 
     loss, start, data = linear(20_000, 16)
-    regressor = SGDRegressor(penalty=None, learning_rate="constant", eta0=1e-3, max_iter=50, tol=None)
+    regressor = SGDRegressor(
+        penalty=None, learning_rate="constant", eta0=1e-3, max_iter=50, tol=None
+    )
 
     def one_run():
-        return jd.fit(loss, start, data, optimizer=jd.sgd, learning_rate=1e-3, batch_size=1, epochs=50, **options)
+        return jd.fit(
+            loss,
+            start,
+            data,
+            optimizer=jd.sgd,
+            learning_rate=1e-3,
+            batch_size=1,
+            epochs=50,
+            **options,
+        )
 
     rows = [
         against("Python loop over a jitted step, 32 rates on digits", python_loop(*problem), sweep),
-        against("Optuna over a jitted scan, 32 trials on digits", optuna_over_scan(*problem), sweep),
-        against("scikit-learn's SGDRegressor, a million steps", lambda: regressor.fit(*data), one_run),
+        against(
+            "Optuna over a jitted scan, 32 trials on digits", optuna_over_scan(*problem), sweep
+        ),
+        against(
+            "scikit-learn's SGDRegressor, a million steps", lambda: regressor.fit(*data), one_run
+        ),
     ]
     np.testing.assert_allclose(one_run().params["w"], regressor.coef_, atol=0.03)
     network = classifier(digits(), 64, 32, 10)

@@ -33,8 +33,14 @@ class Contest:
     def theirs(self, epochs, shuffle=True):
         w = self.workload
         recipe = self.loss, w.factory, w.batch_size, epochs
-        train = baseline.nnx_trainer(*recipe, self.params) if w.is_nnx else baseline.trainer(*recipe)
-        run, rates = (jax.jit(train), self.rates[0]) if w.lanes == 1 else (baseline.over_rates(train), self.rates)
+        train = (
+            baseline.nnx_trainer(*recipe, self.params) if w.is_nnx else baseline.trainer(*recipe)
+        )
+        run, rates = (
+            (jax.jit(train), self.rates[0])
+            if w.lanes == 1
+            else (baseline.over_rates(train), self.rates)
+        )
         params = None if w.is_nnx else jax.device_put(self.params)
         key = jax.random.key(0) if shuffle else None
         return lambda: run(rates, params, self.data, key, self.validation)
@@ -108,12 +114,16 @@ def summarize(rows, engine):
     else:
         goals = {"small": (4, 2), "large": (1.4, 1), "small large": (3, 1)}
     targets = []
-    for kinds, (mean, least) in (goals | dict.fromkeys(("research", "other", "single"), (1, 1))).items():
+    for kinds, (mean, least) in (
+        goals | dict.fromkeys(("research", "other", "single"), (1, 1))
+    ).items():
         if chosen := [row for row in rows if row["kind"] in kinds.split()]:
             name, warm = kinds.replace(" ", " and "), [row["warm"] for row in chosen]
             cold = statistics.geometric_mean(row["cold"] for row in chosen)
             targets += [
-                timing.target(f"{name}, warm, geometric mean", statistics.geometric_mean(warm), mean),
+                timing.target(
+                    f"{name}, warm, geometric mean", statistics.geometric_mean(warm), mean
+                ),
                 timing.target(f"{name}, warm, least", min(warm), least),
                 timing.target(f"{name}, cold, geometric mean", cold, 1),
             ]
@@ -123,7 +133,9 @@ def summarize(rows, engine):
 def parser():
     parser = argparse.ArgumentParser(description=__doc__)
     groups = [*GROUPS, "context"]
-    parser.add_argument("--groups", nargs="+", choices=groups, default=["suite", "research", "context"])
+    parser.add_argument(
+        "--groups", nargs="+", choices=groups, default=["suite", "research", "context"]
+    )
     parser.add_argument("--only", default="", help="time only workloads whose name holds this")
     parser.add_argument("--engine", choices=["auto", "xla", "fused"], default="auto")
     parser.add_argument("--seconds", type=float, default=2, help="of one baseline call")
@@ -137,10 +149,18 @@ def parser():
 def run(options):
     with jax.default_matmul_precision("highest"):
         report = timing.machine() | {"matmul_peak": timing.matmul_peak()}
-        print("{device}, jax {jax}; matmul peak {0:.0f} GFLOP/s".format(report["matmul_peak"] / 1e9, **report))
+        print(
+            "{device}, jax {jax}; matmul peak {0:.0f} GFLOP/s".format(
+                report["matmul_peak"] / 1e9, **report
+            )
+        )
         print(f"{'workload':30} engine  baseline     ours    warm    cold   peak")
         report["rows"] = [
-            measure(dataclasses.replace(w, lanes=w.lanes * options.rates_times), options, report["matmul_peak"])
+            measure(
+                dataclasses.replace(w, lanes=w.lanes * options.rates_times),
+                options,
+                report["matmul_peak"],
+            )
             for group in options.groups
             for w in GROUPS.get(group, [])
             if options.only in w.name

@@ -51,7 +51,9 @@ def class_data(rows, features, classes):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((rows, features), np.float32)
     scores = X @ rng.standard_normal((features, classes), np.float32)
-    return X, (scores + rng.gumbel(size=scores.shape) * features**0.5 / 4).argmax(1).astype(np.int32)
+    return X, (scores + rng.gumbel(size=scores.shape) * features**0.5 / 4).argmax(1).astype(
+        np.int32
+    )
 
 
 def digits():
@@ -105,7 +107,9 @@ def convolutional():
         x = batch[0].reshape(-1, 8, 8, 1)
         for w, b in params[:2]:
             kernel, layout = w.reshape(3, 3, -1, len(b)), ("NHWC", "HWIO", "NHWC")
-            x = jax.nn.relu(jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout) + b)
+            x = jax.nn.relu(
+                jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout) + b
+            )
         return cross_entropy(x.reshape(len(x), -1) @ params[2][0] + params[2][1], batch[1]).mean()
 
     return loss, layers(9, 8) + layers(72, 16) + layers(1024, 10), digits()
@@ -121,7 +125,9 @@ def transformer():
     from examples import equinox_transformer as example
 
     # The hand-written loop can only carry the model's arrays.
-    arrays, rest = example.eqx.partition(example.Transformer(jax.random.key(0)), example.eqx.is_array)
+    arrays, rest = example.eqx.partition(
+        example.Transformer(jax.random.key(0)), example.eqx.is_array
+    )
 
     def loss(params, batch):
         return example.loss(example.eqx.combine(params, rest), batch)

@@ -34,7 +34,10 @@ def _array(leaf: Any, name: str) -> Any:
                 array = leaf.astype("Float64").to_numpy(float, na_value=np.nan)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} is not an array of numbers ({error}); convert it") from None
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool) or array.dtype.kind == "m":
+    if (
+        not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool)
+        or array.dtype.kind == "m"
+    ):
         raise TypeError(
             f"{name} is a {type(leaf).__name__} of dtype {array.dtype}; give a dense array of "
             "numbers, with any text labels encoded as integers"

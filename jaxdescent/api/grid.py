@@ -1,9 +1,10 @@
 """Reads a sweep's `grid`, and builds the jobs that cover it."""
 
+import dataclasses
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxdescent.api.optimizers import Factory
 from jaxdescent.api.study import Study
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.objective import Axes
+from jaxdescent.lane.rows import narrow
 
 
 def read_grid(grid: Any) -> dict[str, list[Any]]:
@@ -52,34 +54,57 @@ def _is_continuous(values: list[Any]) -> bool:
     return real and (any(isinstance(v, float) for v in values) or len(values) > 4)
 
 
-def _jobs(
-    study: Study, factory: Factory, rates: np.ndarray, traced: tuple[str, ...], halvings: int
-) -> Iterator[tuple[Job, np.ndarray]]:
-    grid, seeds = study.grid, len(study.seeds)
-    shape = (len(rates), *map(len, grid.values()))
-    settings = np.arange(math.prod(shape)).reshape(shape)
-    choices = [[slice(None)] if name in traced else range(len(grid[name])) for name in grid]
-    for choice in itertools.product(*choices):  # type: ignore[arg-type]
-        fixed = {name: grid[name][i] for name, i in zip(grid, choice, strict=True) if name not in traced}
-        values = [rates, *(np.array(grid[name], float) for name in traced)]
-        hyper = [axis.reshape(-1) for axis in np.meshgrid(*values, indexing="ij")]
-        lanes = settings[(slice(None), *choice)].reshape(-1, 1) * seeds + np.arange(seeds)
-        job = study.job(factory, hyper, Axes(traced, fixed), settings.size * seeds, halvings)
-        yield job, lanes.reshape(-1)
+class GridPlan:
+    """As many axes as possible are traced, and so run in one pass; the others take a job a value.
 
-
-def grid_jobs(
-    study: Study, factory: Factory, rates: np.ndarray, halvings: int
-) -> list[tuple[Job, np.ndarray]]:
-    """Each job with the numbers that its lanes have in the sweep.
-
-    As many axes as possible are traced, and so run in one pass; the others take a job a value.
+    The programs are traced once, with one setting, and then serve any rates.
     """
-    candidates = [name for name, values in study.grid.items() if _is_continuous(values)]
-    for count in range(len(candidates), 0, -1):
-        for traced in itertools.combinations(candidates, count):
-            try:
-                return list(_jobs(study, factory, rates, traced, halvings))
-            except (TypeError, ValueError, IndexError, AssertionError):
-                continue  # a fault that is not about tracing comes back below
-    return list(_jobs(study, factory, rates, (), halvings))
+
+    def __init__(self, study: Study, factory: Factory, rate: float, lanes: int, halvings: int):
+        self._study = study
+
+        def samples(traced: tuple[str, ...]) -> dict[tuple[Any, ...], Job]:
+            grid, jobs = study.grid, {}
+            hyper = [np.array([rate]), *(np.array(grid[name][:1], float) for name in traced)]
+            for choice in itertools.product(
+                *([None] if n in traced else range(len(grid[n])) for n in grid)
+            ):
+                fixed = {
+                    name: grid[name][i]
+                    for name, i in zip(grid, choice, strict=True)
+                    if i is not None
+                }
+                jobs[choice] = study.job(factory, hyper, Axes(traced, fixed), lanes, halvings)
+            return jobs
+
+        candidates = [name for name, values in study.grid.items() if _is_continuous(values)]
+        for count in range(len(candidates), -1, -1):
+            for self._traced in itertools.combinations(candidates, count):
+                try:
+                    self._samples = samples(self._traced)
+                    return
+                except (TypeError, ValueError, IndexError, AssertionError):
+                    if not count:  # so the fault is not about tracing
+                        raise
+
+    @property
+    def first(self) -> Job:
+        return next(iter(self._samples.values()))
+
+    def jobs(self, rates: np.ndarray) -> list[tuple[Job, np.ndarray]]:
+        """Each job, with the numbers that its lanes have in the sweep."""
+        grid, dtype = self._study.grid, self._study.start.dtype
+        values = [narrow(rates, "learning_rates")]
+        values += [narrow(np.array(grid[name], float), f"grid[{name!r}]") for name in self._traced]
+        hyper = [axis.reshape(-1).astype(dtype) for axis in np.meshgrid(*values, indexing="ij")]
+        shape = (len(rates), *map(len, grid.values()), len(self._study.seeds))
+        lanes = np.arange(math.prod(shape)).reshape(shape)
+        return [
+            (
+                dataclasses.replace(job, hyper=hyper),
+                lanes[(slice(None), *(slice(None) if i is None else i for i in choice))].reshape(
+                    -1
+                ),
+            )
+            for choice, job in self._samples.items()
+        ]

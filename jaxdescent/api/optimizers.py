@@ -22,6 +22,10 @@ from jaxdescent.methods.rules import RULES, Optimizer, adam, adamw
 _UNCHANGING = [*RULES.values(), *(getattr(optax, name, None) for name in RULES)]
 
 
+class NeedsNumberError(TypeError):
+    """The factory cannot take a traced value."""
+
+
 def _is_built(optimizer: Any) -> bool:
     return hasattr(optimizer, "init") and hasattr(optimizer, "update")
 
@@ -48,10 +52,16 @@ class Factory:
         if self.is_built:
             return optax.chain(self.source, optax.scale(rate))
         named = {name: values[name] for name in self.axes}
-        if "learning_rate" in keywords(self.source, 0):
-            optimizer = self.source(learning_rate=rate, **named)
-        else:
-            optimizer = self.source(rate, **named)
+        try:
+            if "learning_rate" in keywords(self.source, 0):
+                optimizer = self.source(learning_rate=rate, **named)
+            else:
+                optimizer = self.source(rate, **named)
+        except jax.errors.ConcretizationTypeError as error:
+            raise NeedsNumberError(
+                "optimizer needs its rate as a plain number, so it cannot be swept; "
+                "write it with jax.numpy in place of Python's `if`, `min` or `float`"
+            ) from error
         if not _is_built(optimizer):
             raise TypeError(
                 f"optimizer returned a {type(optimizer).__name__}; give a function from a "
@@ -85,9 +95,7 @@ def read_single(optimizer: Any, learning_rate: Any) -> tuple[Factory, Any]:
         try:
             inspect.signature(factory.source).bind()
         except TypeError:
-            raise ValueError(
-                "learning_rate is missing; give one, or let jd.tune find it"
-            ) from None
+            raise ValueError("learning_rate is missing; give one, or let jd.tune find it") from None
         factory = Factory(factory.source())
     return factory, non_negative("learning_rate", 1.0, 0)
 
@@ -153,7 +161,9 @@ def _trace_optimizer(
         rate = point.hyper[0] if factor is None else point.hyper[0] * factor
         optimizer = factory(rate, objective.axes.values(point.hyper))
         grads, params = layout.trained_tree(grads), layout.trained_tree(point.params)
-        params, state = apply_optimizer(optimizer, grads, unflatten(opt_state), params, value, value_fn)
+        params, state = apply_optimizer(
+            optimizer, grads, unflatten(opt_state), params, value, value_fn
+        )
         return jax.tree.leaves(params), like_steady(jax.tree.leaves(state))
 
     def settle(params: Leaves, opt_state: Leaves) -> Leaves:

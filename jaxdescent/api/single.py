@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
+import numpy as np
 
 from jaxdescent.api.arguments import Training
-from jaxdescent.api.optimizers import read_single
+from jaxdescent.api.optimizers import Factory, NeedsNumberError, read_single
 from jaxdescent.api.study import Study
 from jaxdescent.driver.loop import run_job
 from jaxdescent.lane.objective import Axes
@@ -63,8 +64,12 @@ def fit(
     """
     study = Study(loss, params, data, training)
     factory, rate = read_single(study.args["optimizer"], learning_rate)
-    job = study.job(factory, [rate[None]], Axes((), {}), lanes=1)
     shown_rate = None if factory.is_built else rate
+    try:
+        job = study.job(factory, [rate[None]], Axes((), {}), lanes=1)
+    except NeedsNumberError:
+        built = Factory(factory(float(rate), {}))
+        job = study.job(built, [np.ones(1)], Axes((), {}), lanes=1)
     if is_transformed() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         if study.args["checkpoint"] is not None or study.args["engine"] == "fused":
             raise ValueError(

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdescent.api.data import is_typed_out
-from jaxdescent.api.frameworks import is_equinox, unpack
-from jaxdescent.lane.layout import Layout, Slot, is_key, raw_bits
+from jaxdescent.lane.frameworks import is_equinox, unpack
+from jaxdescent.lane.layout import Layout, Slot, is_key, path_names, raw_bits
 from jaxdescent.lane.rows import narrow
 from jaxdescent.lane.state import Leaves
 from jaxdescent.lane.traced import array_digest, is_transformed
@@ -44,16 +44,12 @@ def _kind(leaf: Any) -> str:
     return "integer" if jnp.issubdtype(dtype, jnp.integer) else "other"
 
 
-def _names(path: Any) -> tuple[str, ...]:
-    return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
-
-
 def _unfrozen(weights: Any, trainable: Any) -> list[bool]:
     """For each leaf of the weights, whether `trainable` lets it move."""
-    paths = [_names(path) for path, _ in jax.tree.leaves_with_path(weights)]
+    paths = [path_names(path) for path, _ in jax.tree.leaves_with_path(weights)]
     if trainable is None:
         return [True] * len(paths)
-    flags = {_names(path): flag for path, flag in jax.tree.leaves_with_path(trainable)}
+    flags = {path_names(path): flag for path, flag in jax.tree.leaves_with_path(trainable)}
     allowed = []
     for path in paths:
         # Matching by name lets a dict stand for a module, and the other way round.
@@ -106,6 +102,11 @@ def _split(models: Sequence[Any], state: Any, trained: set[int]) -> Start:
         numeric = isinstance(leaf, (*_ARRAY, numbers.Number))
         if place in trained:
             stacked = _stack(values, name, as_float=_kind(leaf) == "integer")
+            if not is_transformed() and not np.isfinite(stacked).all():
+                bad = stacked[~np.isfinite(stacked)][0]
+                raise ValueError(
+                    f"{name} holds {bad}; start from finite values, or freeze it with `trainable`"
+                )
             slots.append(Slot("trained", len(params), np.dtype(stacked.dtype)))
             # Small updates are lost in half precision, so the optimizer works on float32 copies.
             params.append(stacked.astype(np.float32) if stacked.dtype.itemsize < 4 else stacked)

@@ -46,7 +46,11 @@ def make_step(loss: Callable[..., Any], optimizer: Any, *, learning_rate: Any = 
     (2.0, 10.0)
     """
     factory, rate = read_single(optimizer, learning_rate)
-    built = factory.source if factory.is_built else factory(rate if isinstance(rate, jax.Array) else float(rate), {})
+    built = (
+        factory.source
+        if factory.is_built
+        else factory(rate if isinstance(rate, jax.Array) else float(rate), {})
+    )
 
     def init(params: Any) -> StepState:
         layout, trained, _ = _split(params)
@@ -54,7 +58,10 @@ def make_step(loss: Callable[..., Any], optimizer: Any, *, learning_rate: Any = 
 
     def step(params: Any, state: StepState, /, *args: Any, **named: Any) -> Any:
         layout, trained, carried = _split(params)
-        trained = [p if master is None else master for p, master in zip(trained, state.masters, strict=True)]
+        trained = [
+            p if master is None else master
+            for p, master in zip(trained, state.masters, strict=True)
+        ]
 
         def loss_at(tree: Any) -> tuple[Any, Leaves]:
             weights, inner, _ = layout.parts(jax.tree.leaves(tree), carried)
@@ -68,6 +75,10 @@ def make_step(loss: Callable[..., Any], optimizer: Any, *, learning_rate: Any = 
             built, grads, state.opt_state, tree, value, lambda at: loss_at(at)[0]
         )
         trained = jax.tree.leaves(tree)
-        return layout.rebuild(trained, after)[0], StepState(opt_state, _masters(layout, trained)), value
+        return (
+            layout.rebuild(trained, after)[0],
+            StepState(opt_state, _masters(layout, trained)),
+            value,
+        )
 
     return Stepper(init, step)

@@ -15,19 +15,23 @@ from jaxdescent.api.optimizers import Factory, trace_optimizer
 from jaxdescent.api.start import Start, read_start
 from jaxdescent.api.timing import read_batching, read_timeline, trace_schedule
 from jaxdescent.driver.checkpoint import Place
-from jaxdescent.driver.loop import Options
+from jaxdescent.driver.landscape import surface
+from jaxdescent.driver.loop import Options, shared_inputs
 from jaxdescent.driver.machine import this_machine
+from jaxdescent.driver.tiles import take
+from jaxdescent.engines.cache import compiled
 from jaxdescent.lane.blocks import Blocks
 from jaxdescent.lane.clock import Clock
 from jaxdescent.lane.cost import cost_of
 from jaxdescent.lane.descent import value_and_ascent
 from jaxdescent.lane.job import Job, Ranking
 from jaxdescent.lane.objective import Axes, Objective, requests
-from jaxdescent.lane.program import Measure, Program
+from jaxdescent.lane.program import Measure, Program, score
 from jaxdescent.lane.rows import narrow
 from jaxdescent.lane.state import Leaves, Point
 from jaxdescent.lane.timeline import Timeline
 from jaxdescent.lane.traced import Traced, is_transformed, trace, trace_each, used_arguments
+from jaxdescent.methods.rules import sgd
 from jaxdescent.results.run import Legend
 
 GRADIENT_BYTES = 2**26  # batch descent that needs more than this accumulates in blocks
@@ -47,6 +51,7 @@ class Study:
         if not callable(loss):
             raise TypeError(f"loss is a {type(loss).__name__}; give a function, then the params")
         self.loss, self.grid = loss, dict(grid or {})
+        self._call = loss, params, data, given
         self.args = args = checked(given, has_data=data is not None)
         self.seeds = read_seeds(seeds, args["seed"])
         self.data = read_rows(data, "data")
@@ -65,13 +70,28 @@ class Study:
         sign = -1 if args["mode"] == "max" else 1
         self.ranking = Ranking(self.score_names.index(args["select"]), sign)
 
+    def again(
+        self, seeds: Any, grid: Mapping[str, list[Any]], changes: Mapping[str, Any]
+    ) -> "Study":
+        *problem, given = self._call
+        return Study(*problem, {**given, "seed": None, **changes}, seeds, grid)
+
+    def start_scores(self) -> dict[str, float]:
+        """The loss and the metrics of the params as they are."""
+        axes = Axes((), {name: values[0] for name, values in self.grid.items()})
+        job = self.job(Factory(sgd), [np.zeros(1)], axes, lanes=1)
+        args = shared_inputs(job), take(job.start_of(np.zeros(1, int)), 0)
+        return dict(zip(self.score_names, map(float, compiled(score, *args)(*args)), strict=True))
+
     def _objective(self, start: Start, axes: Axes) -> Objective:
         metrics, tree = self.args["metrics"], self.data.tree
         return Objective(self.loss, metrics, start.layout, axes, tree, start.dtype)
 
     def _reads(self, start: Start) -> list[bool]:
         axes = Axes((), {name: values[0] for name, values in self.grid.items()})
-        point = jax.tree.map(lambda x: x[0], Point(start.params, start.state, [np.zeros(1, start.dtype)]))
+        point = jax.tree.map(
+            lambda x: x[0], Point(start.params, start.state, [np.zeros(1, start.dtype)])
+        )
         batch = self.data.shapes(self.batching.size or self.data.count)
         used = used_arguments(trace(self._objective(start, axes).train, point, batch, _KEY))
         return used[: len(start.params)]
@@ -87,9 +107,13 @@ class Study:
     def legend(self, job: Job) -> Legend:
         timeline = job.timeline
         steps = timeline.history_steps, timeline.review_steps
-        return Legend(self.start.layout, self.score_names, *steps)
+        return Legend(
+            self.start.layout, self.score_names, *steps, None if is_transformed() else surface(job)
+        )
 
-    def _trace_gradient(self, objective: Objective, point: Point, key: Any, sizes: list[int]) -> Traced:
+    def _trace_gradient(
+        self, objective: Objective, point: Point, key: Any, sizes: list[int]
+    ) -> Traced:
         def gradient(point: Point, batch: Leaves, key: Any) -> Any:
             def loss(params: Leaves) -> Any:
                 return objective.train(point._replace(params=params), batch, key)
@@ -101,7 +125,14 @@ class Study:
                         f"state holds an array of shape {old.shape} but loss returned one of "
                         f"shape {new.shape} for it; start it in the shape that it keeps"
                     )
-            return value, [n.astype(jax.numpy.result_type(n, o)) for n, o in zip(state, point.state, strict=True)], grads
+            return (
+                value,
+                [
+                    n.astype(jax.numpy.result_type(n, o))
+                    for n, o in zip(state, point.state, strict=True)
+                ],
+                grads,
+            )
 
         return trace_each(gradient, [(point, self.data.shapes(size), key) for size in sizes])
 
@@ -113,19 +144,25 @@ class Study:
             return Blocks(on_data.blocks.size, on_data.blocks.summed[:1] * 2)
         return None
 
-    def job(self, factory: Factory, hyper: Leaves, axes: Axes, lanes: int, halvings: int = 0) -> Job:
+    def job(
+        self, factory: Factory, hyper: Leaves, axes: Axes, lanes: int, halvings: int = 0
+    ) -> Job:
         """`lanes` counts those of the whole call, which may have several jobs."""
         args, start, batching, pure = self.args, self.start, self.batching, is_transformed()
         dtype, objective = start.dtype, self._objective(start, axes)
         timeline = self.timeline(lanes, halvings)
         names = ("learning_rate", *(f"grid[{name!r}]" for name in axes.traced))
-        hyper = [narrow(values, name).astype(dtype) for values, name in zip(hyper, names, strict=True)]
+        hyper = [
+            narrow(values, name).astype(dtype) for values, name in zip(hyper, names, strict=True)
+        ]
         key = _KEY if objective.wants_key else None
         sizes = [batching.size or self.data.count, *([batching.tail] if batching.tail else [])]
 
         state = start.state
         while True:
-            point = jax.tree.map(lambda x: np.asarray(x[0]) if not pure else x[0], Point(start.params, state, hyper))
+            point = jax.tree.map(
+                lambda x: np.asarray(x[0]) if not pure else x[0], Point(start.params, state, hyper)
+            )
             gradient = self._trace_gradient(objective, point, key, sizes)
             dtypes = [leaf.dtype for leaf in gradient.outputs[1]]
             if dtypes == [leaf.dtype for leaf in state]:
@@ -160,7 +197,9 @@ class Study:
             update=updater.update,
             settle=updater.settle,
             on_data=on_data,
-            on_validation=measurer.measure(self.validation, "validation", True) if held_out else None,
+            on_validation=measurer.measure(self.validation, "validation", True)
+            if held_out
+            else None,
             tol=None if args["tol"] is None else args["tol"].astype(dtype),
             patience=args["patience"] and np.asarray(min(args["patience"], 2**31 - 1), np.int32),
             gradient_blocks=blocks,
@@ -170,7 +209,9 @@ class Study:
             sign=self.ranking.sign if args["patience"] else 1,
         )
         read = functools.reduce(
-            set.union, (requests(f, bool(self.data.count)) for f in args["metrics"].values()), self.requested
+            set.union,
+            (requests(f, bool(self.data.count)) for f in args["metrics"].values()),
+            self.requested,
         )
         return Job(
             program=program,

@@ -9,11 +9,11 @@ from typing import Any, Literal, Unpack
 import numpy as np
 
 from jaxdescent.api.arguments import Training, non_negative, one_of, whole_number
-from jaxdescent.api.grid import grid_jobs, read_grid, route
+from jaxdescent.api.grid import GridPlan, read_grid, route
 from jaxdescent.api.optimizers import Factory, read_optimizer
 from jaxdescent.api.study import Study
-from jaxdescent.driver.curvature import stability_limit
 from jaxdescent.driver.hosts import run_on_hosts
+from jaxdescent.driver.landscape import stability_limit
 from jaxdescent.driver.ledger import Ledger, refuse_if_too_large
 from jaxdescent.lane.job import merge
 from jaxdescent.lane.traced import is_transformed
@@ -39,6 +39,7 @@ class Sweeper:
                 "optax.adam rather than optax.adam(1e-3)"
             )
         self.study = study
+        self._plan: GridPlan | None = None
         self.factory: Factory = route(study, factory)
         self.keep_all = one_of("keep", keep, ["all", "best"]) == "all"
         if prune is None or isinstance(prune, bool):
@@ -46,24 +47,18 @@ class Sweeper:
         else:
             self.halvings = whole_number("prune", prune, 0)
 
-    def _refuse_if_too_many(self, settings: int) -> None:
-        """Building even the list of settings takes memory, so look at one of them first."""
+    def run(self, rates: np.ndarray, name: str = "", all_rates: int = 0) -> Sweep:
+        """A call that makes several runs gives each a `name`, and says how many rates it has."""
         study = self.study
-        if settings * len(study.seeds) > 10**5:
-            grid, study.grid = study.grid, {name: values[:1] for name, values in study.grid.items()}
-            job = grid_jobs(study, self.factory, np.ones(1), 0)[0][0]
-            study.grid = grid
-            lanes = settings * len(study.seeds)
-            job = dataclasses.replace(job, timeline=study.timeline(lanes, 0))
-            refuse_if_too_large(job, lanes, self.keep_all, study.machine.host_memory)
-
-    def run(self, rates: np.ndarray, name: str = "") -> Sweep:
-        """`name` sets this run's checkpoint apart from others of the same call."""
-        study = self.study
-        self._refuse_if_too_many(len(rates) * math.prod(map(len, study.grid.values())))
-        jobs = grid_jobs(study, self.factory, rates, self.halvings)
-        first, lanes = jobs[0][0], sum(job.lanes for job, _ in jobs)
-        refuse_if_too_large(first, lanes, self.keep_all, study.machine.host_memory)
+        if self._plan is None:
+            lanes = (
+                (all_rates or len(rates))
+                * math.prod(map(len, study.grid.values()))
+                * len(study.seeds)
+            )
+            self._plan = GridPlan(study, self.factory, rates[0], lanes, self.halvings)
+            refuse_if_too_large(self._plan.first, lanes, self.keep_all, study.machine.host_memory)
+        first, jobs = self._plan.first, self._plan.jobs(rates)
         options = study.options(self.keep_all, re.sub(r" at 0x\w+", "", repr(study.grid)))
         reports = []
         for number, (job, _) in enumerate(jobs):

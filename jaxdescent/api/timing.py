@@ -39,12 +39,9 @@ def read_timeline(batching: Batching, args: dict[str, Any], lanes: int, halvings
     guard = history_stride(steps, epoch, HISTORY_LENGTH)
     if steps > 2 * GUARD_STEPS and not args["record_params"]:
         guard *= ceil_div(GUARD_STEPS, guard)
-    reviews = args["validation"] is not None or args["metrics"] or args["patience"]
-    if args["eval_every"] and not reviews:
-        raise ValueError(
-            f"eval_every is {args['eval_every']} but there is nothing to evaluate; give "
-            "validation, metrics or patience too"
-        )
+    reviews = args["validation"] is not None or any(
+        args[n] for n in ("metrics", "patience", "eval_every")
+    )
     review_every = min(args["eval_every"] or epoch, steps) if reviews else 0
     review_stride = review_every and review_every * ceil_div(ceil_div(steps, review_every), length)
     if not args["patience"]:

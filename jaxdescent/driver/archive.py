@@ -38,7 +38,9 @@ def _is_ours(path: Path) -> bool:
 def write(path: Path, content: Any, arrays: dict[str, Any]) -> None:
     """Replace `path` in one step, or leave it as it was."""
     if path.exists() and not (path.is_file() and (_is_ours(path) or path.stat().st_size == 0)):
-        raise FileExistsError(f"path {str(path)!r} exists and is not a jaxdescent file; use another")
+        raise FileExistsError(
+            f"path {str(path)!r} exists and is not a jaxdescent file; use another"
+        )
     tensors, as_bytes = {}, {}
     for name, value in arrays.items():
         array = np.asarray(value, order="C")  # safetensors would scramble any other order
@@ -68,7 +70,9 @@ def write(path: Path, content: Any, arrays: dict[str, Any]) -> None:
 
 def read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
     if not path.is_file():
-        raise FileNotFoundError(f"path {str(path)!r} is not a file; give the path that was saved to")
+        raise FileNotFoundError(
+            f"path {str(path)!r} is not a file; give the path that was saved to"
+        )
     damaged = f"{str(path)!r} is damaged or is not a jaxdescent file"
     try:
         with safe_open(path, "numpy") as file:

@@ -63,7 +63,9 @@ def _identity(job: Job, place: Place, keep_all: bool) -> list[dict[str, str]]:
         "params or state": _of_arrays(job.starts),
         "data": _of_rows(job.data),
         "validation": _of_rows(job.validation),
-        "batch_size, drop_last or shuffle": str((batching.size, batching.drop_last, batching.shuffle)),
+        "batch_size, drop_last or shuffle": str(
+            (batching.size, batching.drop_last, batching.shuffle)
+        ),
         "epochs or steps": str(timeline.steps),
         "tol or patience": str((program.tol, program.patience)),
         "select or mode": str((job.ranking.column, job.ranking.sign)),
@@ -77,7 +79,11 @@ def _identity(job: Job, place: Place, keep_all: bool) -> list[dict[str, str]]:
         "prune": str(timeline.rungs),
         "history_length": str((timeline.stride, timeline.review_stride)),
     }
-    return [values, code, {"metrics": _of_code(program.on_data.traced, validation and validation.traced)}]
+    return [
+        values,
+        code,
+        {"metrics": _of_code(program.on_data.traced, validation and validation.traced)},
+    ]
 
 
 class Checkpoint:
@@ -133,7 +139,9 @@ class Checkpoint:
 
     def _check_same_call(self, content: dict[str, Any]) -> None:
         if content["kind"] != "checkpoint":
-            raise ValueError(f"{str(self._path)!r} is a saved result; give checkpoint another folder")
+            raise ValueError(
+                f"{str(self._path)!r} is a saved result; give checkpoint another folder"
+            )
         for saved, ours in zip(content["identity"], self._identity, strict=True):
             if different := [name for name in ours if saved[name] != ours[name]]:
                 if content["jax"] != jax.__version__:

@@ -14,9 +14,10 @@ from jaxdescent.engines.xla import XlaEngine
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.timeline import ceil_div
 
-XLA_TILE_SECONDS = 5e-4  # a step of a CPU tile this long hides XLA's cost for each operation
+XLA_TILE_SECONDS = 4e-3  # of one step: a CPU tile any wider is no faster for each lane
 FUSED_PACK_BYTES = 2**26  # beyond this, a pack's step runs from main memory
-FUSED_OPERATIONS = 4000  # beyond this, compiling takes too long
+FUSED_OPERATIONS = 500  # a step with more must also repay the time it takes to compile
+COMPILE_SECONDS = 5e-3  # for each operation
 BRIEF_SECONDS = 0.05  # a job of few lanes that is this short cannot repay a second compilation
 # Each tile has a core to itself, so XLA must not split its operations over threads as well.
 _ONE_THREAD = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
@@ -46,7 +47,9 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
     if machine.is_cpu:
         seconds = (cost.flops + 8 * cost.convolution_flops) / 5e10 + cost.elements / 5e9
         # Under vmap, convolutions become grouped ones, which are slow on the CPU.
-        widest = 1 if cost.convolution_flops else min(widest, max(4, int(XLA_TILE_SECONDS / seconds)))
+        widest = (
+            1 if cost.convolution_flops else min(widest, max(4, int(XLA_TILE_SECONDS / seconds)))
+        )
         workers = ceil_div(machine.cores, len(devices))
     else:
         seconds = cost.flops / 1e13 + cost.elements / 5e11
@@ -68,7 +71,9 @@ def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
             pack *= 2
     seconds = (cost.flops / 1e10 + cost.elements / 1e10) * ceil_div(pack, vector) + 2e-8
     # Several tiles for each core, so that there are some to drop when lanes stop.
-    packs = min(ceil_div(job.lanes, 4 * machine.cores * pack), min(widest, 2**22 // lane_bytes(job)) // pack)
+    packs = min(
+        ceil_div(job.lanes, 4 * machine.cores * pack), min(widest, 2**22 // lane_bytes(job)) // pack
+    )
     return CpuEngine(pack, _even_width(job, packs, machine.cores, pack), seconds / pack)
 
 
@@ -85,10 +90,11 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
         return xla, "the lanes are sharded over several devices"
     if fused.pack * (lane_bytes(job) + cost.peak_bytes) > FUSED_PACK_BYTES:
         return xla, "the model is too large to stay in the cache"
-    if cost.operations > FUSED_OPERATIONS:
-        return xla, f"a step has {cost.operations} operations, too many to fuse quickly"
     with_xla, with_fused = (_job_seconds(job, engine, machine) for engine in (xla, fused))
-    if job.lanes < 8 and with_xla < BRIEF_SECONDS:
+    building = cost.operations * COMPILE_SECONDS if cost.operations > FUSED_OPERATIONS else 0
+    if with_xla < building + with_fused * (building > 0) or (
+        job.lanes < 8 and with_xla < BRIEF_SECONDS
+    ):
         return xla, "the job is too short to repay building a kernel"
     if with_fused > with_xla:
         return xla, "there are too few lanes to fill the vectors of a model this large"
@@ -98,7 +104,9 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
 def landmark_engine(job: Job, engine: Engine, machine: Machine) -> Engine:
     """The start is often one point. For a large model, a whole tile of it would be a waste."""
     batch = job.timeline.batching.size or max(1, job.data.count)
-    tile_seconds = engine.lane_seconds * engine.width * (job.data.count + job.validation.count) / batch / 3
+    tile_seconds = (
+        engine.lane_seconds * engine.width * (job.data.count + job.validation.count) / batch / 3
+    )
     if machine.is_cpu and tile_seconds > 0.03 and not job.loss_axes and len(job.starts[0][0]) == 1:
         return XlaEngine(machine.devices[:1], 1, 0, 0.0)
     return engine

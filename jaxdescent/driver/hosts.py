@@ -41,5 +41,7 @@ def run_on_hosts(job: Job, options: Options) -> Report:
     )
     structure = jax.tree.structure(tuple(own))
     columns = structure.flatten_up_to(gathered)
-    outcomes = [Outcome(*structure.unflatten([c[host] for c in columns])) for host in range(sharers)]
+    outcomes = [
+        Outcome(*structure.unflatten([c[host] for c in columns])) for host in range(sharers)
+    ]
     return report._replace(outcome=merge(outcomes, shares), interrupted=bool(interrupted.any()))

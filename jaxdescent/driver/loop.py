@@ -126,11 +126,15 @@ def run_job(job: Job, options: Options) -> Report:
             except UnsupportedError as error:
                 refusal = f"the fused engine cannot run {error}"
                 if options.engine == "fused":
-                    raise ValueError(f"engine is 'fused', but {refusal}; use engine='auto'") from None
+                    raise ValueError(
+                        f"engine is 'fused', but {refusal}; use engine='auto'"
+                    ) from None
                 continue
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
                 if not (_out_of_memory(error) and 0 < engine.width // 2 < machine.widest):
                     raise
                 machine = machine._replace(widest=engine.width // 2, memory=machine.memory // 2)
                 continue
-            return Report(ledger.outcome, engine.name, refusal or reason, ledger.seconds, interrupted)
+            return Report(
+                ledger.outcome, engine.name, refusal or reason, ledger.seconds, interrupted
+            )

@@ -4,14 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
-from jaxdescent.driver.machine import Machine
 from jaxdescent.driver.choice import landmark_engine
+from jaxdescent.driver.machine import Machine
 from jaxdescent.driver.sizes import lane_bytes, nbytes, pooled_lanes
 from jaxdescent.engines.base import Engine
-from jaxdescent.engines.xla import XlaEngine
-from jaxdescent.lane.cost import Cost, cost_of
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.timeline import ceil_div
 
@@ -70,4 +66,12 @@ def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
     if job.clock.depends_on_seed:
         settings = max(1, settings // engine.width) * engine.width
     steps, capacity = _chunk_steps(job, engine, machine)
-    return Plan(engine, landmark_engine(job, engine, machine), workers, max(1, settings), steps, capacity, machine.devices[0])
+    return Plan(
+        engine,
+        landmark_engine(job, engine, machine),
+        workers,
+        max(1, settings),
+        steps,
+        capacity,
+        machine.devices[0],
+    )

@@ -19,7 +19,12 @@ from jaxdescent.lane.state import Point
 
 class Scorer:
     def __init__(self, job: Job, engine: Engine, shared: Shared, workers: Workers):
-        self.job, self.engine, self.shared, self.workers = job, engine, engine.share(shared), workers
+        self.job, self.engine, self.shared, self.workers = (
+            job,
+            engine,
+            engine.share(shared),
+            workers,
+        )
         self._start = take(job.start_of(np.zeros(1, int)), 0)
         self.kernel = engine.compile(evaluate, self._start, shared)
 

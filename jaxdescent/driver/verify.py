@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxdescent.driver.chunks import Chunks
 from jaxdescent.driver.tiles import lane_shapes, take
-from jaxdescent.engines.base import Engine, Kernel
-from jaxdescent.engines.base import UnsupportedError
+from jaxdescent.engines.base import Engine, Kernel, UnsupportedError
 from jaxdescent.engines.xla import XlaEngine
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.program import Shared
@@ -65,7 +64,9 @@ class Trial:
 
     def __init__(self, job: Job, engine: Engine, device: Any, shared: Shared, chunks: Chunks):
         self.job, self.engine, self.shared, self.chunks = job, engine, shared, chunks
-        self.reference = XlaEngine((device,), 1, 0, 0.0, _QUICKLY if device.platform == "cpu" else ())
+        self.reference = XlaEngine(
+            (device,), 1, 0, 0.0, _QUICKLY if device.platform == "cpu" else ()
+        )
         lane, chunk = lane_shapes(job), chunks.shapes(_trial_segments(job)[0])
         with jax.default_matmul_precision("highest"):
             self._advance = self.reference.compile(advance, lane, (shared, chunk))

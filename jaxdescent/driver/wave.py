@@ -5,14 +5,22 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxdescent.driver.chunks import Chunks
 from jaxdescent.driver.ledger import Ledger
 from jaxdescent.driver.plan import Plan
 from jaxdescent.driver.scoring import Scorer
-from jaxdescent.driver.tiles import Tile, concatenate, cut, first_lanes, lane_shapes, pack, padded, take
+from jaxdescent.driver.tiles import (
+    Tile,
+    concatenate,
+    cut,
+    first_lanes,
+    lane_shapes,
+    pack,
+    padded,
+    take,
+)
 from jaxdescent.driver.verify import Trial
 from jaxdescent.driver.workers import Workers
 from jaxdescent.engines.cache import cached
@@ -20,9 +28,8 @@ from jaxdescent.lane.ending import conclude
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.program import Shared
 from jaxdescent.lane.scan import advance
-from jaxdescent.lane.state import RUNNING, Lane, Point, Status, first_lane
+from jaxdescent.lane.state import RUNNING, Lane, Point, Status
 from jaxdescent.lane.timeline import Segments, ceil_div
-from jaxdescent.lane.traced import Traced, shape_of
 
 
 class Waves:

@@ -64,4 +64,6 @@ def compile_in_background(
 def compiled(function: Callable[..., Any], *args: Any, **static: Hashable) -> Callable[..., Any]:
     """One of our own functions, compiled for the shapes of `args`."""
     what = function, tuple(static.items()), jax.config.jax_default_device  # type: ignore[attr-defined]
-    return cached(what, args, lambda: compile_in_background(lambda *a: function(*a, **static), args))
+    return cached(
+        what, args, lambda: compile_in_background(lambda *a: function(*a, **static), args)
+    )

@@ -67,7 +67,9 @@ class XlaEngine:
                     out_specs=split.spec,
                     check_vma=False,
                 )
-            tile = jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.width, *x.shape), x.dtype), lane)
+            tile = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((self.width, *x.shape), x.dtype), lane
+            )
             return compile_in_background(
                 function,
                 (tile, inputs),

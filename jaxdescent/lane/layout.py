@@ -43,6 +43,11 @@ class Slot:
         return state[self.index]
 
 
+def path_names(path: Any) -> tuple[str, ...]:
+    """A leaf's path, the same whether it leads through a dict or through an object."""
+    return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
+
+
 def raw_bits(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 

@@ -77,7 +77,9 @@ class Objective:
         packaging = self.layout.packaging
         weights, inner, outer = jax.tree.map(
             # A NumPy table cannot be indexed by a traced batch.
-            lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biufc" else x,
+            lambda x: (
+                jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biufc" else x
+            ),
             self.layout.parts(point.params, point.state),
         )
         model = packaging.join(weights, inner)

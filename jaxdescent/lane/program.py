@@ -73,7 +73,9 @@ def _keep(lane: Lane, when: Any, point: Point) -> Lane:
 
 def stop(lane: Lane, when: Any, status: Status) -> Lane:
     """Give a lane that is still running its last status."""
-    return lane._replace(status=jnp.where(when & (lane.status == RUNNING), int(status), lane.status))
+    return lane._replace(
+        status=jnp.where(when & (lane.status == RUNNING), int(status), lane.status)
+    )
 
 
 def _converge(program: Program, lane: Lane, value: Any, grads: Leaves, steps: Any) -> Lane:

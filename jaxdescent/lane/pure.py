@@ -45,7 +45,9 @@ def run_pure(job: Job) -> Outcome:
 
     def one_segment(carry: tuple[Lane, Log], segment: Segments) -> tuple[Any, None]:
         ticks = job.clock.ticks(seed, segment.begin, int((table.full + table.tail).max()))
-        return run_segment(alone, repeat, *carry, shared, Chunk(1, segment, ticks, None, form)), None
+        return run_segment(
+            alone, repeat, *carry, shared, Chunk(1, segment, ticks, None, form)
+        ), None
 
     (lane, log), _ = jax.lax.scan(one_segment, (lane, empty_log(shared, lane, form)), table)
     scores = jnp.stack(score(shared, Point(*lane.kept, start.hyper)))
@@ -60,7 +62,9 @@ def run_pure(job: Job) -> Outcome:
         start_scores=marks[0],
         losses=log.loss,
         reviews=jnp.stack(log.scores, -1) if log.scores else jnp.zeros((0, job.score_counts[1])),
-        path=[jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)],
+        path=[
+            jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)
+        ],
         kept=lane.kept,
         holders=None,
     )

@@ -1,6 +1,7 @@
 """The result of one run."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from jaxdescent.lane.layout import Layout
 from jaxdescent.lane.state import STATUS_NAMES, Status
 from jaxdescent.results.tables import Table
 
+# The loss at each row of an array of params.
+Surface = Callable[[Any], Any]
+
 
 class Legend(NamedTuple):
     """What the arrays of an `Outcome` mean."""
@@ -21,6 +25,7 @@ class Legend(NamedTuple):
     score_names: tuple[str, ...]
     history_steps: np.ndarray
     review_steps: np.ndarray
+    surface: Surface | None = None
 
     def named(self, scores: Any) -> dict[str, Any]:
         """The columns of the last axis. A review has no "loss" if it has a "validation_loss"."""
@@ -87,11 +92,16 @@ class Run:
     seed: int | None = field(metadata={"static": True})
     engine: str = field(metadata={"static": True})
     engine_reason: str = field(metadata={"static": True})
+    surface: Surface | None = field(metadata={"static": True})  # for plots
 
     def _table(self) -> Table:
         facts = {"status": self.status, "steps": self.steps, "learning_rate": self.learning_rate}
         scores = {"loss": self.loss, "validation_loss": self.validation_loss}
-        shown = {k: v for k, v in (facts | self.settings | scores | self.metrics).items() if v is not None}
+        shown = {
+            k: v
+            for k, v in (facts | self.settings | scores | self.metrics).items()
+            if v is not None
+        }
         notes = []
         if isinstance(self.status, str) and self.status == "diverged":
             notes = ["The run diverged. Try a smaller learning rate, or let jd.tune find one."]
@@ -109,11 +119,15 @@ class Run:
 
         history = self.history
         losses = pd.DataFrame({"step": history.step, "loss": history.loss})
-        held_out = {} if history.validation_loss is None else {"validation_loss": history.validation_loss}
+        held_out = (
+            {} if history.validation_loss is None else {"validation_loss": history.validation_loss}
+        )
         scores = pd.DataFrame(held_out | history.metrics, index=history.evaluation_step)
         return losses.set_index("step").join(scores, how="outer").reset_index(names="step")
 
-    def plot(self, kind: str = "curves", *, ax: Any = None, label: str | None = None, f: Any = None) -> Any:
+    def plot(
+        self, kind: str = "curves", *, ax: Any = None, label: str | None = None, f: Any = None
+    ) -> Any:
         """Draw the loss "curves", or the "path" of one or two recorded params over `f(params)`."""
         from jaxdescent.results import plots
 
@@ -129,12 +143,22 @@ class Run:
 def _history(legend: Legend, step: Any, loss: Any, params: Any, reviews: Any) -> History:
     scores = legend.named(reviews)
     evaluated = legend.review_steps[: len(reviews)]
-    return History(step, loss, params, evaluated, scores.get("validation_loss"), metrics_among(scores))
+    return History(
+        step, loss, params, evaluated, scores.get("validation_loss"), metrics_among(scores)
+    )
 
 
 def _run(legend: Legend, kept: Any, scores: dict[str, Any], **rest: Any) -> Run:
     params, state = legend.layout.rebuild(*kept) if kept else (None, None)
-    return Run(params, state, scores["loss"], scores.get("validation_loss"), metrics_among(scores), **rest)
+    return Run(
+        params,
+        state,
+        scores["loss"],
+        scores.get("validation_loss"),
+        metrics_among(scores),
+        surface=legend.surface,
+        **rest,
+    )
 
 
 def run_of(
@@ -179,7 +203,11 @@ def _on_device(layout: Layout, params: Any, state: Any) -> Any:
 
 def to_device(array: np.ndarray) -> Any:
     """A JAX array, unless that would narrow it: float64 that was saved while x64 was on."""
-    return jax.device_put(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
+    return (
+        jax.device_put(array)
+        if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        else array
+    )
 
 
 def traced_run(legend: Legend, outcome: Outcome, rate: Any) -> Run:

@@ -158,12 +158,16 @@ class Sweep:
 
         axes = {"learning_rate": self.learning_rates, **self.grid, "seed": self.seeds}
         places = np.indices(self.shape).reshape(len(axes), -1)
-        columns = [pd.Series(list(v)).to_numpy()[p] for v, p in zip(axes.values(), places, strict=True)]
+        columns = [
+            pd.Series(list(v)).to_numpy()[p] for v, p in zip(axes.values(), places, strict=True)
+        ]
         results = {"status": self.status, "steps": self.steps, **self.scores}
         columns += [values.reshape(-1) for values in results.values()]
         return pd.DataFrame(dict(enumerate(columns))).set_axis([*axes, *results], axis=1)
 
-    def plot(self, kind: str = "rates", *, ax: Any = None, label: str | None = None, f: Any = None) -> Any:
+    def plot(
+        self, kind: str = "rates", *, ax: Any = None, label: str | None = None, f: Any = None
+    ) -> Any:
         """Draw the final score against "rates", the loss "curves", a "heatmap" over the rates and
         the first axis of the grid, or each "path" of one or two recorded params over `f(params)`.
         """

@@ -123,7 +123,9 @@ def judge(sweep: "Sweep") -> Verdict:
     for code in (Status.PRUNED, Status.INTERRUPTED, Status.DIVERGED):
         regimes[(status == code).any(axis=1)] = code.name.lower()
 
-    def verdict(best: int | None, near: np.ndarray | None, advice: str, findings: list[str]) -> Verdict:
+    def verdict(
+        best: int | None, near: np.ndarray | None, advice: str, findings: list[str]
+    ) -> Verdict:
         failing = rates[diverged & (rates > (-1 if best is None else rates[best]))]
         if len(failing) and best is not None:
             findings.append(f"Divergence begins at {failing[0]:.3g}.")
@@ -143,7 +145,11 @@ def judge(sweep: "Sweep") -> Verdict:
         flags.add("no_progress")
         return verdict(None, None, _no_winner(sweep), [])
 
-    best, seeds, sign = order.tolist().index(sweep.best_index[0]), len(sweep.seeds), sweep.ranking.sign
+    best, seeds, sign = (
+        order.tolist().index(sweep.best_index[0]),
+        len(sweep.seeds),
+        sweep.ranking.sign,
+    )
     means = merit.mean(axis=1)
     starts = sweep.outcome.start_scores[:, sweep.ranking.column].reshape(sweep.shape)
     start = sign * float(sweep.along_rates(starts)[best].mean(dtype=float))
@@ -162,7 +168,9 @@ def judge(sweep: "Sweep") -> Verdict:
         flags.add("edge")
     if len(above := np.flatnonzero(rates > rates[best])):
         # Collapsed: some seed of the next rate up gave back over half of the gain.
-        collapsed = ranked[above[0]] and gain > 0 and merit[above[0]].max() > merit[best].max() + gain / 2
+        collapsed = (
+            ranked[above[0]] and gain > 0 and merit[above[0]].max() > merit[best].max() + gain / 2
+        )
         if diverged[above[0]] or collapsed:
             flags.add("cliff")
 

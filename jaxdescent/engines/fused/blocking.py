@@ -9,7 +9,17 @@ import itertools
 import math
 import operator
 
-from jaxdescent.engines.fused.expressions import TRUE, ZERO, Expr, apply, make, reduce, substitute, variable, walk
+from jaxdescent.engines.fused.expressions import (
+    TRUE,
+    ZERO,
+    Expr,
+    apply,
+    make,
+    reduce,
+    substitute,
+    variable,
+    walk,
+)
 from jaxdescent.engines.fused.loops import Block, Nest, map_blocks
 
 CHAINS = 8  # independent sums that it takes to hide the latency of an addition
@@ -30,7 +40,9 @@ def _best_factors(nest: Nest, registers: int) -> dict[Expr, int]:
 
     def cost(factors: dict[Expr, int]) -> float:
         sums = math.prod(factors.values())
-        counts = [math.prod(n for axis, n in factors.items() if axis in load.free) for load in loads]
+        counts = [
+            math.prod(n for axis, n in factors.items() if axis in load.free) for load in loads
+        ]
         held = min(counts) + 1 if len(counts) > 1 else 1
         if sums > 1 and (sums + held > registers or sums * operations > MOST_OPERATIONS):
             return math.inf
@@ -48,8 +60,11 @@ def _best_factors(nest: Nest, registers: int) -> dict[Expr, int]:
 
 def _footprint(axis: Expr, loads: list[Expr]) -> int:
     """How much memory moves with this axis. A buffer that lanes share counts for little."""
-    buffers = [load.attribute for load in loads if axis in load.free]
-    return sum(buffer.size * (8 if buffer.varying else 1) for buffer in buffers)
+    return sum(
+        math.prod(v.extent for v in load.free) * (8 if load.attribute.varying else 1)
+        for load in loads
+        if axis in load.free
+    )
 
 
 def _split_sum(reduction: Expr, registers: int) -> Expr:
@@ -81,7 +96,9 @@ def _jammed(nest: Nest, order: list[Expr], factors: dict[Expr, int]) -> Nest:
     stores = []
     for choice in itertools.product(*(places[axis] for axis in sides)):
         point = {axis: place for axis, (place, _) in zip(sides, choice, strict=True)}
-        is_new = functools.reduce(operator.and_, (new for _, new in choice if new is not TRUE), TRUE)
+        is_new = functools.reduce(
+            operator.and_, (new for _, new in choice if new is not TRUE), TRUE
+        )
         for store in nest.rewritten(functools.partial(substitute, values=point)).stores:
             stores.append(store if store.combiner == "set" else store._replace(when=is_new))
     return Nest(tuple(turn for turn in turns if turn.op == "variable"), tuple(stores))
@@ -110,7 +127,9 @@ def _blocked(nest: Nest, registers: int) -> list[Nest]:
     panel = variable((depth.extent - 1) // PANEL_DEPTH)
     lead = depth.extent - panel.extent * PANEL_DEPTH
     first = store._replace(value=_over(store.value, ZERO, lead))
-    rest = store._replace(value=_over(store.value, panel * PANEL_DEPTH + lead, PANEL_DEPTH), combiner=combiner)
+    rest = store._replace(
+        value=_over(store.value, panel * PANEL_DEPTH + lead, PANEL_DEPTH), combiner=combiner
+    )
     opening, adding = (_jammed(Nest(nest.axes, (s,)), order, factors) for s in (first, rest))
     return [opening, Nest((panel, *adding.axes), adding.stores, 1 + len(adding.axes))]
 

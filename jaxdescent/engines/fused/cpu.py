@@ -11,10 +11,9 @@ import jax
 import llvmlite.binding as llvm
 import numpy as np
 
-from jaxdescent.engines.base import Kernel, Work
+from jaxdescent.engines.base import Kernel, UnsupportedError, Work
 from jaxdescent.engines.cache import COMPILERS, cached
 from jaxdescent.engines.fused.blocking import block_reductions
-from jaxdescent.engines.base import UnsupportedError
 from jaxdescent.engines.fused.llvm import ALIGNMENT, ARCHITECTURES, emit_llvm
 from jaxdescent.engines.fused.loops import Routine
 from jaxdescent.engines.fused.pipeline import routine_of
@@ -49,7 +48,9 @@ def this_processor() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def optimized_module(routine: Routine, pack: int, processor: Processor) -> tuple[Callable[[], Any], int]:
+def optimized_module(
+    routine: Routine, pack: int, processor: Processor
+) -> tuple[Callable[[], Any], int]:
     """A function that gives the LLVM module and its target machine, and the arena's size."""
     if processor.architecture not in ARCHITECTURES:
         raise UnsupportedError(f"the processor {processor.triple}")
@@ -62,7 +63,10 @@ def optimized_module(routine: Routine, pack: int, processor: Processor) -> tuple
         module = llvm.parse_assembly(text, llvm.create_context())
         module.triple, module.data_layout = processor.triple, str(machine.target_data)
         module.verify()
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        # Unrolling speeds up tiny models; for the rest it only doubles the time to compile.
+        is_tiny = text.count("\n") < 3000
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2 if is_tiny or pack == 1 else 1)
+        tuning.loop_unrolling, tuning.loop_vectorization = is_tiny, True
         builder = llvm.create_pass_builder(machine, tuning)
         builder.getModulePassManager().run(module, builder)
         return module, machine
@@ -82,7 +86,9 @@ def compile_packs(function: Callable[[Any, Any], Any], lane: Any, inputs: Any, p
     routine, results = routine_of(function, lane, inputs)
     optimize, arena_bytes = optimized_module(routine, pack, this_processor())
     constants = [buffer.contents for buffer in routine.constants]
-    expected = [(b.size * (pack if b.varying else 1), np.dtype(b.dtype), b.varying) for b in routine.inputs]
+    expected = [
+        (b.size * (pack if b.varying else 1), np.dtype(b.dtype), b.varying) for b in routine.inputs
+    ]
 
     def load_code() -> tuple[Any, Any]:
         code = llvm.create_mcjit_compiler(*optimize())
@@ -137,4 +143,6 @@ class CpuEngine:
         return jax.tree.map(packed, lanes)
 
     def unload(self, tile: Any) -> Any:
-        return jax.tree.map(lambda x: np.moveaxis(x, -1, 1).reshape(self.width, *x.shape[1:-1]), tile)
+        return jax.tree.map(
+            lambda x: np.moveaxis(x, -1, 1).reshape(self.width, *x.shape[1:-1]), tile
+        )

@@ -68,7 +68,9 @@ class Emitter(Generic[Code]):
         body()
         self.known = self.known.parents
 
-    def loops(self, variables: Sequence[Expr], roots: Sequence[Expr], body: Callable[[], None]) -> None:
+    def loops(
+        self, variables: Sequence[Expr], roots: Sequence[Expr], body: Callable[[], None]
+    ) -> None:
         """Run `body`, which evaluates `roots`, at each point of the variables."""
         if not variables:
             return body()
@@ -90,7 +92,9 @@ class Emitter(Generic[Code]):
         group = [
             other
             for other in self._reductions
-            if other.attribute == expr.attribute and other.free == expr.free and other not in self.known
+            if other.attribute == expr.attribute
+            and other.free == expr.free
+            and other not in self.known
         ]
         totals = [self.accumulator(r, identity_of(combiner, r.dtype)) for r in group]
 

@@ -187,7 +187,11 @@ def reduce(combiner: str, variables: Iterable[Expr], body: Expr) -> Expr:
 def rebuilt(expr: Expr, args: tuple[Expr, ...]) -> Expr:
     if all(new is old for new, old in zip(args, expr.args, strict=True)):
         return expr
-    return apply(expr.op, *args) if expr.op in _FOLDS else make(expr.op, expr.dtype, args, expr.attribute)
+    return (
+        apply(expr.op, *args)
+        if expr.op in _FOLDS
+        else make(expr.op, expr.dtype, args, expr.attribute)
+    )
 
 
 def rewriter(
@@ -198,7 +202,9 @@ def rewriter(
 
     def rewrite(expr: Expr) -> Expr:
         if expr not in done:
-            done[expr] = rule(rebuilt(expr, tuple(map(rewrite, expr.args)))) if concerns(expr) else expr
+            done[expr] = (
+                rule(rebuilt(expr, tuple(map(rewrite, expr.args)))) if concerns(expr) else expr
+            )
         return done[expr]
 
     return rewrite

@@ -8,8 +8,8 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from jaxdescent.engines.fused.expressions import Expr, rewriter, substitute, walk
 from jaxdescent.engines.base import UnsupportedError
+from jaxdescent.engines.fused.expressions import Expr, rewriter, substitute, walk
 from jaxdescent.engines.fused.loops import (
     Block,
     Buffer,

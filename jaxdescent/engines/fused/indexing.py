@@ -54,7 +54,9 @@ def _reverse(node: Node, index: Index, x: Value) -> Expr:
     return x([constant(node.shape[a] - 1) - i if a in flipped else i for a, i in enumerate(index)])
 
 
-def shifted(index: Index, starts: Sequence[Value], part: Sequence[int], whole: Sequence[int]) -> Index:
+def shifted(
+    index: Index, starts: Sequence[Value], part: Sequence[int], whole: Sequence[int]
+) -> Index:
     """An index into a part, as an index into the whole."""
     axes = zip(index, starts, part, whole, strict=True)
     return [i + _clamped(start(()), size - extent) for i, start, extent, size in axes]
@@ -102,7 +104,9 @@ def padded(x: Value, shape: Sequence[int], filler: Expr, *paddings: Sequence[int
                 inside = inside & (place < last + 1)
             if interior:
                 inside = inside & (place % (interior + 1)).apply("EQ", 0)
-            source.append((_clamped(place, last) if low > 0 or high > 0 else place) / (interior + 1))
+            source.append(
+                (_clamped(place, last) if low > 0 or high > 0 else place) / (interior + 1)
+            )
         return inside.where(x(source), filler) if math.prod(shape) else filler
 
     return at

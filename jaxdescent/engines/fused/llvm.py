@@ -9,7 +9,15 @@ import numpy as np
 from jaxdescent.engines.fused.blocking import interleaved
 from jaxdescent.engines.fused.elementwise import FUNCTIONS
 from jaxdescent.engines.fused.emitter import Emitter, dense_strides, flat_index
-from jaxdescent.engines.fused.expressions import COMPARISONS, TRUE, Expr, is_float, make, rewriter, walk
+from jaxdescent.engines.fused.expressions import (
+    COMPARISONS,
+    TRUE,
+    Expr,
+    is_float,
+    make,
+    rewriter,
+    walk,
+)
 from jaxdescent.engines.fused.loops import Block, Buffer, Loop, Nest, Routine, Store, is_varying
 from jaxdescent.engines.fused.reuse import allocate
 from jaxdescent.engines.fused.vector_math import EXPANSIONS, expand
@@ -163,14 +171,18 @@ class _Llvm(Emitter[Value]):
         for lane in range(self.width):
             part = compute(lane)
             kind = self.type(part.dtype, True)
-            result = self.emit(f"insertelement {kind} {result}, {self.typed(part)}, i32 {lane}").name
+            result = self.emit(
+                f"insertelement {kind} {result}, {self.typed(part)}, i32 {lane}"
+            ).name
         return Value(result, part.dtype, True)
 
     def call(self, function: str, *args: Value, returns: str | None = None) -> Value:
         dtype, is_vector = returns or args[0].dtype, args[0].is_vector and not returns
         kind, kinds = self.type(dtype, is_vector), [self.type(a.dtype, a.is_vector) for a in args]
         self.declarations[f"declare {kind} @{function}({', '.join(kinds)})"] = None
-        return self.emit(f"call {kind} @{function}({', '.join(map(self.typed, args))})", dtype, is_vector)
+        return self.emit(
+            f"call {kind} @{function}({', '.join(map(self.typed, args))})", dtype, is_vector
+        )
 
     def c_library(self, name: str, *args: Value) -> Value:
         if not any(arg.is_vector for arg in args):
@@ -190,7 +202,9 @@ class _Llvm(Emitter[Value]):
         if buffer not in self.pointers:
             self.pointers[buffer] = name = f"%b{self.fresh()}"
             if buffer in self.offsets:
-                self.entry.append(f"{name} = getelementptr i8, ptr %arena, i64 {self.offsets[buffer]}")
+                self.entry.append(
+                    f"{name} = getelementptr i8, ptr %arena, i64 {self.offsets[buffer]}"
+                )
             else:
                 kind = self.type(_stored_dtype(buffer), self._is_vector(buffer))
                 self.entry.append(f"{name} = alloca {kind}")
@@ -200,9 +214,13 @@ class _Llvm(Emitter[Value]):
         dtype, is_vector = _stored_dtype(buffer), self._is_vector(buffer)
         address, kind = self._pointer(buffer), self.type(dtype, is_vector)
         if offset.name != "0":
-            address = self.emit(f"getelementptr inbounds {kind}, ptr {address}, {self.typed(offset)}").name
+            address = self.emit(
+                f"getelementptr inbounds {kind}, ptr {address}, {self.typed(offset)}"
+            ).name
         if lane and is_vector:
-            address = self.emit(f"getelementptr {_scalar_type(dtype)}, ptr {address}, i64 {lane}").name
+            address = self.emit(
+                f"getelementptr {_scalar_type(dtype)}, ptr {address}, i64 {lane}"
+            ).name
         return f"ptr {address}, align {np.dtype(dtype).itemsize}"
 
     def _load(self, buffer: Buffer, offset: Value, lane: int | None = None) -> Value:
@@ -217,7 +235,9 @@ class _Llvm(Emitter[Value]):
         return self.emit(f"icmp {test} {self.typed(value)}, zeroinitializer", "bool", is_vector)
 
     def _write(self, buffer: Buffer, offset: Value, value: Value, lane: int | None = None) -> None:
-        value = self.convert(value, _stored_dtype(buffer), "sext" if buffer.role == "scratch" else "zext")
+        value = self.convert(
+            value, _stored_dtype(buffer), "sext" if buffer.role == "scratch" else "zext"
+        )
         value = self.spread(value, self._is_vector(buffer) and lane is None)
         self.lines.append(f"store {self.typed(value)}, {self._address(buffer, offset, lane)}")
 
@@ -225,7 +245,9 @@ class _Llvm(Emitter[Value]):
         """An expression that stands for a value already emitted."""
         return make("given", value.dtype, attribute=value)
 
-    def _store(self, store: Store, offset: Value, value: Value, when: Value, lane: int | None = None) -> None:
+    def _store(
+        self, store: Store, offset: Value, value: Value, when: Value, lane: int | None = None
+    ) -> None:
         if offset.is_vector:
             for n in range(self.width):
                 self._store(store, self.lane(offset, n), self.lane(value, n), self.lane(when, n), n)
@@ -288,14 +310,21 @@ class _Llvm(Emitter[Value]):
             return self.call(f"llvm.{_INTRINSICS[op]}.{suffix}", first)
         if op in ("select", "negate"):
             operands = ", ".join(map(self.typed, (first, *others)))
-            return self.emit(f"{'fneg' if op == 'negate' else op} {operands}", expr.dtype, is_vector)
+            return self.emit(
+                f"{'fneg' if op == 'negate' else op} {operands}", expr.dtype, is_vector
+            )
         family = 0 if is_float(first.dtype) else 1 if first.dtype.startswith("int") else 2
         instruction = f"{_INSTRUCTIONS[op][family]} {self.typed(first)}, {others[0].name}"
         return self.emit(instruction, "bool" if op in COMPARISONS else expr.dtype, is_vector)
 
     def loop(self, variable: Expr, body: Callable[[], None]) -> None:
         label = f"for{self.fresh()}"
-        self.lines += [f"br label %{label}.start", f"{label}.start:", f"br label %{label}", f"{label}:"]
+        self.lines += [
+            f"br label %{label}.start",
+            f"{label}.start:",
+            f"br label %{label}",
+            f"{label}:",
+        ]
         turn = f"phi i64 [0, %{label}.start], [%{label}.next, %{label}.latch]"
         self.known[variable] = counter = self.emit(turn, variable.dtype)
         body()
@@ -314,10 +343,14 @@ class _Llvm(Emitter[Value]):
         return total
 
     def assign(self, accumulator: Expr, value: Expr) -> None:
-        self._write(accumulator.attribute, self._offset(accumulator.attribute, ()), self.value(value))
+        self._write(
+            accumulator.attribute, self._offset(accumulator.attribute, ()), self.value(value)
+        )
 
     def _nest(self, nest: Nest) -> None:
-        is_deep = nest.axes and any(part.op in EXPANSIONS and part.free for part in walk(nest.exprs))
+        is_deep = nest.axes and any(
+            part.op in EXPANSIONS and part.free for part in walk(nest.exprs)
+        )
         nest = nest.rewritten(rewriter(expand, lambda part: part.depth > 0))
         if is_deep and not nest.reductions and len(list(walk(nest.exprs))) < 100:
             nest = interleaved(nest, 4)
@@ -345,7 +378,10 @@ class _Llvm(Emitter[Value]):
             label = f"while{self.fresh()}"
             self.lines += [f"br label %{label}", f"{label}:"]
             flag = self._load(statement.flag, Value("0", "int64", False))
-            self.lines += [f"br i1 {flag.name}, label %{label}.body, label %{label}.end", f"{label}.body:"]
+            self.lines += [
+                f"br i1 {flag.name}, label %{label}.body, label %{label}.end",
+                f"{label}.body:",
+            ]
             self.block(statement.body)
             self.lines += [f"br label %{label}", f"{label}.end:"]
 

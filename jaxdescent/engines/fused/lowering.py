@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxdescent.engines.base import UnsupportedError
 from jaxdescent.engines.fused import indexing
 from jaxdescent.engines.fused.elementwise import ELEMENTWISE, FUNCTIONS, convert, operation_on
 from jaxdescent.engines.fused.expressions import (
@@ -17,7 +18,6 @@ from jaxdescent.engines.fused.expressions import (
     reduce,
     variable,
 )
-from jaxdescent.engines.base import UnsupportedError
 from jaxdescent.engines.fused.graph import Node, Region
 from jaxdescent.engines.fused.indexing import Value
 from jaxdescent.engines.fused.loops import Block, Buffer, Index, Loop, Nest, Routine, Store, fill
@@ -72,7 +72,9 @@ def _reduce_window(node: Node, index: Index, x: Value, start: Value) -> Expr:
     gaps = [dilation - 1 for dilation in a.get("base_dilations", ones)]
     source = indexing.padded(x, node.operands[0].shape, start(()), low, high, gaps)
     window = [variable(extent) for extent in a["window_dimensions"]]
-    steps = zip(index, a.get("window_strides", ones), window, a.get("window_dilations", ones), strict=True)
+    steps = zip(
+        index, a.get("window_strides", ones), window, a.get("window_dilations", ones), strict=True
+    )
     return _reduction(node, window, source([i * s + k * d for i, s, k, d in steps]), start(()))
 
 
@@ -165,7 +167,11 @@ class _Lowering:
         if node.op == "divide" and is_float(node.dtype) and (product := self._by_reciprocal(node)):
             return product
         build = _COMPUTED.get(node.op, _elementwise)
-        if not node.shape and (scalar := build(node, (), *operands)).depth < 3 and not scalar.buffers:
+        if (
+            not node.shape
+            and (scalar := build(node, (), *operands)).depth < 3
+            and not scalar.buffers
+        ):
             return lambda _: scalar  # a constant, or nearly
         return self.stored(node, lambda index: build(node, index, *operands))
 
@@ -174,7 +180,9 @@ class _Lowering:
         if not any(contents.strides) or contents.size == 1:
             only = constant(contents.flat[0], node.dtype)
             return lambda _: only
-        self.constants.append(_buffer(node, role="constant", contents=np.ascontiguousarray(contents)))
+        self.constants.append(
+            _buffer(node, role="constant", contents=np.ascontiguousarray(contents))
+        )
         return _reader(self.constants[-1], node.shape)
 
     def _by_reciprocal(self, node: Node) -> Value | None:
@@ -187,7 +195,9 @@ class _Lowering:
         if math.prod(node.shape) < 4 * math.prod(source.shape) or source.op == "constant":
             return None
         # The reciprocal of a huge divisor would flush to 0, so both sides are scaled down first.
-        scale = self.stored(source, lambda i: (abs(divisor(i)) > 2.0**64).where(2.0**-32, constant(1, node.dtype)))
+        scale = self.stored(
+            source, lambda i: (abs(divisor(i)) > 2.0**64).where(2.0**-32, constant(1, node.dtype))
+        )
         inverse = self.stored(source, lambda i: constant(1, node.dtype) / (divisor(i) * scale(i)))
 
         def product(index: Index) -> Expr:
@@ -216,7 +226,11 @@ class _Lowering:
 
     def _convolution(self, node: Node, image: Value, kernel: Value) -> Value:
         a, (source, weights) = node.attributes, node.operands
-        if a["feature_group_count"] != 1 or a["batch_group_count"] != 1 or any(a.get("window_reversal", ())):
+        if (
+            a["feature_group_count"] != 1
+            or a["batch_group_count"] != 1
+            or any(a.get("window_reversal", ()))
+        ):
             raise UnsupportedError("convolution with groups or a reversed window")
         spatial, ones = a["input_spatial_dimensions"], (1,) * len(source.shape)
         paddings = np.zeros((3, len(source.shape)), int)
@@ -224,8 +238,12 @@ class _Lowering:
             paddings[:2, spatial] = a["padding"].T
         paddings[2, spatial] = np.array(a.get("lhs_dilation", ones)[: len(spatial)]) - 1
         if paddings.any():  # padded once, so that the inner loop has no tests
-            shape = source.shape + paddings[:2].sum(axis=0) + (np.array(source.shape) - 1) * paddings[2]
-            wide = indexing.padded(image, source.shape, constant(0, source.dtype), *paddings.tolist())
+            shape = (
+                source.shape + paddings[:2].sum(axis=0) + (np.array(source.shape) - 1) * paddings[2]
+            )
+            wide = indexing.padded(
+                image, source.shape, constant(0, source.dtype), *paddings.tolist()
+            )
             image = self.stored(Node("pad", tuple(shape.tolist()), source.dtype), wide)
 
         def at(index: Index) -> Expr:
@@ -234,13 +252,21 @@ class _Lowering:
             here = {a["input_batch_dimension"]: index[a["output_batch_dimension"]]}
             here[a["input_feature_dimension"]] = channel
             for n, axis in enumerate(spatial):
-                stride, dilation = (a.get(name, ones)[n] for name in ("window_strides", "rhs_dilation"))
-                here[axis] = index[a["output_spatial_dimensions"][n]] * stride + window[n] * dilation
+                stride, dilation = (
+                    a.get(name, ones)[n] for name in ("window_strides", "rhs_dilation")
+                )
+                here[axis] = (
+                    index[a["output_spatial_dimensions"][n]] * stride + window[n] * dilation
+                )
             tap = dict(zip(a["kernel_spatial_dimensions"], window, strict=True))
             tap[a["kernel_input_feature_dimension"]] = channel
             tap[a["kernel_output_feature_dimension"]] = index[a["output_feature_dimension"]]
-            term = image(_with_axes((), here)).to(node.dtype) * kernel(_with_axes((), tap)).to(node.dtype)
-            return reduce("add", sorted([*window, channel], key=lambda v: v is not ZERO and v.extent), term)
+            term = image(_with_axes((), here)).to(node.dtype) * kernel(_with_axes((), tap)).to(
+                node.dtype
+            )
+            return reduce(
+                "add", sorted([*window, channel], key=lambda v: v is not ZERO and v.extent), term
+            )
 
         return self.stored(node, at)
 

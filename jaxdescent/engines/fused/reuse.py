@@ -12,7 +12,11 @@ def _copied(statement: Nest | Loop) -> tuple[Buffer, Buffer] | None:
     if isinstance(statement, Loop) or len(statement.stores) > 1 or not statement.fills:
         return None
     target, value = statement.stores[0].buffer, statement.stores[0].value
-    if value.op == "load" and value.args == statement.axes and value.attribute.shape == target.shape:
+    if (
+        value.op == "load"
+        and value.args == statement.axes
+        and value.attribute.shape == target.shape
+    ):
         return value.attribute, target
     return None
 
@@ -56,7 +60,9 @@ class _Merger:
                 if (
                     source.varying != target.varying
                     or target in writes[first]
-                    or (target in reads[first] and not self._overwrites_safely(block[first], target))
+                    or (
+                        target in reads[first] and not self._overwrites_safely(block[first], target)
+                    )
                     or any(target in reads[n] or target in writes[n] for n in between)
                     or any(source in writes[n] for n in after)
                     or any(target in writes[n] for n in range(place + 1, last_read + 1))

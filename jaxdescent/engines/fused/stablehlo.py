@@ -105,7 +105,9 @@ class _Reader:
             op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"
         }
 
-    def inline(self, region: Any, arguments: list[Node], scope: Scope, nodes: list[Node]) -> list[Node]:
+    def inline(
+        self, region: Any, arguments: list[Node], scope: Scope, nodes: list[Node]
+    ) -> list[Node]:
         """Add the region's operations to `nodes`, and give what it returns."""
         scope = scope.new_child(dict(zip(region.blocks[0].arguments, arguments, strict=True)))
         *body, end = _operations(region)
@@ -123,7 +125,11 @@ class _Reader:
         name = _name(op)
         if name in _PASS_THROUGH:
             return operands
-        if name == "composite" and op.attributes["name"].value.startswith("chlo.") and len(operands) == 1:
+        if (
+            name == "composite"
+            and op.attributes["name"].value.startswith("chlo.")
+            and len(operands) == 1
+        ):
             name = op.attributes["name"].value.removeprefix("chlo.")
         if name in ("call", "composite"):
             callee = op.attributes["callee" if name == "call" else "decomposition"].value
@@ -139,7 +145,9 @@ class _Reader:
             made = [_node("case", value, [*operands, *options]) for value, *options in choices]
         elif name == "reduce" and len(op.results) == 2:
             made = self._arg_reduction(op, operands)
-        elif len(op.results) == 1 and (not op.regions or name in ("reduce", "reduce_window", "scatter")):
+        elif len(op.results) == 1 and (
+            not op.regions or name in ("reduce", "reduce_window", "scatter")
+        ):
             combiner = {"combiner": _combiner(op)} if op.regions else {}
             made = [_node(name, op.results[0], operands, **_attributes(op), **combiner)]
         else:
@@ -152,8 +160,13 @@ class _Reader:
         if list(map(_name, body)) != _ARG_REDUCTION or operands[1].op != "iota":
             raise UnsupportedError("reduce over several arrays")
         combiner = "maximum" if _direction(body[0]) == "GT" else "minimum"
-        extreme = _node("reduce", op.results[0], operands[::2], combiner=combiner, **_attributes(op))
-        return [extreme, _node("position", op.results[1], [operands[0], extreme], **_attributes(op))]
+        extreme = _node(
+            "reduce", op.results[0], operands[::2], combiner=combiner, **_attributes(op)
+        )
+        return [
+            extreme,
+            _node("position", op.results[1], [operands[0], extreme], **_attributes(op)),
+        ]
 
     def _while(self, op: Any, starts: list[Node], scope: Scope, nodes: list[Node]) -> list[Node]:
         test, body = (self.region(region, scope) for region in op.regions)

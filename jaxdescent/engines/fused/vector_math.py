@@ -180,7 +180,9 @@ def _erfc(x: Expr) -> Expr:
 
 def _erf(x: Expr) -> Expr:
     size = abs(x).to("float64")
-    series = [(-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(7)]
+    series = [
+        (-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(7)
+    ]
     result = (size < 0.4).where(size * _polynomial(size * size, series), -_wide_erfc(abs(x)) + 1)
     return _with_sign_of(x, result.to("float32"))
 

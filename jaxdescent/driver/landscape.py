@@ -1,4 +1,4 @@
-"""The rate above which plain gradient descent is unstable at the start: 2 / (largest curvature)."""
+"""The shape of the loss around a job's start: its curvature, and its surface for plots."""
 
 import functools
 import math
@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
+from scipy.sparse.linalg import LinearOperator, eigsh
 
 from jaxdescent.driver.tiles import take
 from jaxdescent.engines.cache import compiled
 from jaxdescent.lane.job import Job
-from jaxdescent.lane.program import Shared, full_gradient
+from jaxdescent.lane.program import Shared, full_gradient, score
 from jaxdescent.lane.state import Point
 
 SAMPLE_ROWS = 4096  # of data so large that it is evaluated in blocks
@@ -65,8 +65,28 @@ def stability_limit(job: Job) -> Callable[[], float]:
         try:
             with jax.enable_x64(x64):
                 curvature = _largest_curvature(job)
-        except (FloatingPointError, ArpackError, NotImplementedError, ValueError):
+        except Exception:  # a loss may fail to differentiate twice in any number of ways
             return math.nan
         return math.inf if curvature <= 0 else 2 / curvature
 
     return limit
+
+
+def _heights(shared: Shared, point: Point, rows: Any) -> Any:
+    unravel = ravel_pytree(point.params)[1]
+    return jax.lax.map(lambda row: score(shared, point._replace(params=unravel(row)))[0], rows)
+
+
+def surface(job: Job) -> Callable[[np.ndarray], np.ndarray] | None:
+    """The loss at each row of an array of params, if there are few enough params to draw."""
+    if not job.record_params or sum(leaf[0].size for leaf in job.starts[0]) > 2:
+        return None
+
+    def heights(rows: np.ndarray) -> np.ndarray:
+        shared = Shared(
+            job.program, job.data.whole(), job.validation.whole(), np.asarray(job.seeds[0])
+        )
+        args = shared, take(job.start_of(np.zeros(1, int)), 0), rows.astype(job.score_dtype)
+        return np.asarray(compiled(_heights, *args)(*args))
+
+    return heights

@@ -1,0 +1,127 @@
+"""Values and pytrees as JSON that refers to arrays by name. Decoding imports and runs nothing."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdescent.lane.layout import Slot, is_key
+from jaxdescent.results.run import to_device
+
+_LIBRARIES = {
+    "jax.nn": jax.nn,
+    "jax.numpy": jnp,
+}  # whose functions, as activations, keep their names
+
+
+class Unsaved(str):
+    """Stands for an object that is code rather than data."""
+
+
+def _children(node: Any) -> list[tuple[Any, Any]] | None:
+    """The names and children of a pytree node; None for a leaf."""
+    met = iter([False])
+    found, tree = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(met, True))
+    if jax.tree_util.treedef_is_leaf(tree) and tree.num_leaves == 1:
+        return None
+    if isinstance(node, dict):
+        return list(node.items())
+    return [(jax.tree_util.keystr(path, simple=True), child) for path, child in found]
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.arrays: dict[str, Any] = {}
+
+    def _stored(self, array: Any) -> str:
+        name = str(len(self.arrays))
+        self.arrays[name] = np.asarray(array)
+        return name
+
+    def _leaf(self, value: Any) -> Any:
+        if is_key(value):
+            return {
+                "key": self._stored(jax.random.key_data(value)),
+                "impl": str(jax.random.key_impl(value)),
+            }
+        if isinstance(value, jax.Array):
+            return {"jax": self._stored(value)}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSMm":
+            return {"numpy" if isinstance(value, np.ndarray) else "scalar": self._stored(value)}
+        if isinstance(value, Slot):
+            dtype = value.dtype and value.dtype.name
+            return {"slot": [value.role, value.index, dtype, value.key_impl]}
+        if isinstance(value, Unsaved):
+            return {"unsaved": value}
+        if isinstance(value, bool | int | str):
+            return value
+        if isinstance(value, float | complex):  # as text, since JSON has no NaN or infinity
+            return {type(value).__name__: repr(value)}
+        name = getattr(value, "__name__", "")
+        for library, module in _LIBRARIES.items():
+            if vars(module).get(name) is value:
+                return {"function": name, "library": library}
+        return {"unsaved": name or repr(value)}
+
+    def __call__(self, value: Any) -> Any:
+        if value is None:
+            return None
+        children = _children(value)
+        if children is None:
+            return self._leaf(value)
+        items = [[self(name), self(child)] for name, child in children]
+        if type(value) in (list, tuple):
+            return {type(value).__name__: [child for _, child in items]}
+        if isinstance(value, dict):
+            return {"ordered" if isinstance(value, collections.OrderedDict) else "dict": items}
+        is_named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
+        return {"named_tuple" if is_named_tuple else "object": items, "class": type(value).__name__}
+
+
+class Decoder:
+    def __init__(self, arrays: dict[str, np.ndarray]):
+        self.arrays = arrays
+        self.stand_ins: set[str] = set()  # the classes and functions that could not be rebuilt
+
+    def _items(self, items: list[Any]) -> Iterator[tuple[Any, Any]]:
+        return ((self(name), self(child)) for name, child in items)
+
+    def __call__(self, code: Any) -> Any:
+        match code:
+            case {"key": name, "impl": impl}:
+                return jax.random.wrap_key_data(self.arrays[name], impl=impl)
+            case {"jax": name}:
+                return to_device(self.arrays[name])
+            case {"numpy": name}:
+                return self.arrays[name]
+            case {"scalar": name}:
+                return self.arrays[name][()]
+            case {"slot": [role, index, dtype, impl]}:
+                return Slot(role, index, dtype and jnp.dtype(dtype), impl)
+            case {"float": text}:
+                return float(text)
+            case {"complex": text}:
+                return complex(text)
+            case {"function": name, "library": library} if name in vars(_LIBRARIES[library]):
+                return vars(_LIBRARIES[library])[name]
+            case {"unsaved": name} | {"function": name}:
+                self.stand_ins.add(name)
+                return Unsaved(name)
+            case {"list": children}:
+                return list(map(self, children))
+            case {"tuple": children}:
+                return tuple(map(self, children))
+            case {"dict": items}:
+                return dict(self._items(items))
+            case {"ordered": items}:
+                return collections.OrderedDict(self._items(items))
+            case {"named_tuple": items, "class": name}:
+                fields = dict(self._items(items))
+                return collections.namedtuple(name, list(fields))(**fields)
+            case {"object": items, "class": name}:
+                self.stand_ins.add(name)
+                return dict(self._items(items))
+        return code

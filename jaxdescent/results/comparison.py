@@ -1,0 +1,181 @@
+"""The result of comparing optimizers and batch sizes."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdescent.results.sweep import Sweep
+from jaxdescent.results.tables import Table
+from jaxdescent.results.verdict import half_width
+
+
+class Standing(NamedTuple):
+    """A row of the table. What could not be measured is NaN."""
+
+    variant: str
+    rank: int
+    learning_rate: float
+    score: float  # the mean over the fresh seeds
+    interval: float  # half the width of its 95% interval
+    steps_to_target: float  # the median over the fresh seeds
+    seconds_to_target: float  # in a single run, without compiling
+    decades: float  # of rates that reached the target: the fewer, the more sensitive
+
+
+def _is_tie(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether the paired differences of two variants' merits could well average 0."""
+    if not (np.isfinite(first).all() and np.isfinite(second).all()):
+        return not (np.isfinite(first).all() or np.isfinite(second).all())
+    gap = second - first
+    return bool(abs(gap.mean()) <= half_width(gap) + 1e-5 * np.abs(first).max())
+
+
+def curve(final: Sweep) -> tuple[np.ndarray, np.ndarray]:
+    """The steps, and each seed's selected score at each, from the start on."""
+    legend, outcome = final.legend, final.outcome
+    later = legend.named(outcome.reviews)[final.select]
+    later = np.where(
+        legend.review_steps <= outcome.steps[:, None],
+        later,
+        outcome.scores[:, [final.ranking.column]],
+    )
+    start = outcome.start_scores[:, [final.ranking.column]]
+    return np.append(0, legend.review_steps), np.concatenate([start, later], axis=1)
+
+
+def _decades_within(tuned: Sweep, bar: float) -> float:
+    powers, means = np.log10(tuned.learning_rates), tuned.along_rates(tuned.merit).mean(axis=1)
+    total = 0.0
+    for width, ends in zip(np.diff(powers), np.column_stack([means[:-1], means[1:]]), strict=True):
+        low, high = sorted(ends)
+        if low <= bar:
+            total += width if high <= bar else width * (bar - low) / (high - low)
+    return total
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    sweeps: dict[str, Sweep]  # each variant's tuning
+    finals: dict[str, Sweep]  # its best rate on the fresh seeds, if it has one
+    step_seconds: dict[str, float]
+    asked_target: float | None
+
+    def _merit(self, name: str) -> np.ndarray:
+        return self.finals[name].merit.reshape(-1) if name in self.finals else np.array([np.inf])
+
+    @property
+    def select(self) -> str:
+        return next((sweep.select for sweep in self.sweeps.values()), "loss")
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        """Best first. A variant that ties with the first of a group shares its rank."""
+        ranks: dict[str, int] = {}
+        leader = None
+        for place, name in enumerate(sorted(self.sweeps, key=lambda n: self._merit(n).mean()), 1):
+            if leader is None or not _is_tie(self._merit(leader), self._merit(name)):
+                leader, ranks[name] = name, place
+            ranks[name] = ranks[leader]
+        return ranks
+
+    @property
+    def target(self) -> float:
+        first = self.finals.get(next(iter(self.ranks), ""))
+        if self.asked_target is not None or first is None:
+            return math.nan if self.asked_target is None else self.asked_target
+        start, end = curve(first)[1][:, 0].mean(), first.scores[first.select].mean()
+        return float(end + (start - end) / 10) if np.isfinite(end) else math.nan
+
+    def _standing(self, name: str, rank: int, target: float) -> Standing:
+        if name not in self.finals:
+            return Standing(name, rank, *[math.nan] * 6)
+        final = self.finals[name]
+        sign, merit, (steps, scores) = final.ranking.sign, self._merit(name), curve(final)
+        reached = sign * scores <= sign * target
+        needed = np.median(np.where(reached.any(axis=1), steps[reached.argmax(axis=1)], np.inf))
+        needed = float(needed) if np.isfinite(needed) else math.nan
+        return Standing(
+            name,
+            rank,
+            float(final.learning_rates[0]),
+            float(sign * merit.mean()),
+            float(half_width(merit)) if np.isfinite(merit).all() else math.nan,
+            needed,
+            needed * self.step_seconds[name],
+            _decades_within(self.sweeps[name], sign * target),
+        )
+
+    @property
+    def standings(self) -> list[Standing]:
+        target = self.target
+        return [self._standing(name, rank, target) for name, rank in self.ranks.items()]
+
+    def _notes(self, standings: list[Standing]) -> list[str]:
+        leaders = [s.variant for s in standings if s.rank == 1 and math.isfinite(s.score)]
+        notes = ["No variant has a finite score."]
+        if len(leaders) > 1:
+            notes = [f"A tie: the fresh seeds cannot tell {' / '.join(leaders)} apart."]
+        elif leaders:
+            notes = [f"Best: {leaders[0]}."]
+        notes.append(
+            f"Steps and seconds are to {self.select} {self.target:.4g}; decades is the width of "
+            "the range of rates that get there."
+        )
+        for s in standings:
+            verdict = self.sweeps[s.variant].verdict
+            if s.variant not in self.finals:
+                notes.append(
+                    f"{s.variant}: {verdict.advice if verdict.best_rate is None else 'not scored.'}"
+                )
+            elif not math.isfinite(s.score):
+                notes.append(f"{s.variant}: its best rate diverged on a fresh seed.")
+        if any("training_loss" in sweep.verdict.flags for sweep in self.sweeps.values()):
+            notes.append(
+                "This ranks by the training data, which rewards overfitting: pass validation=."
+            )
+        return notes
+
+    def _table(self) -> Table:
+        standings, ranks = self.standings, list(self.ranks.values())
+        rows = [
+            [
+                f"{s.rank}{'=' * (ranks.count(s.rank) > 1)}",
+                s.variant,
+                s.learning_rate,
+                f"{s.score:.4g} ± {s.interval:.2g}" if math.isfinite(s.score) else s.score,
+                round(s.steps_to_target) if math.isfinite(s.steps_to_target) else None,
+                *(float(f"{value:.2g}") for value in (s.seconds_to_target, s.decades)),
+            ]
+            for s in standings
+        ]
+        seeds = max((len(final.seeds) for final in self.finals.values()), default=0)
+        title = f"Comparison of {len(standings)} variants, each tuned, then scored on {seeds} fresh seeds"
+        headers = ["rank", "variant", "rate", f"{self.select} (95%)", "steps", "seconds", "decades"]
+        return Table(title, headers, rows, self._notes(standings))
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def to_dataframe(self) -> Any:
+        """A row for each variant, best first."""
+        import pandas as pd
+
+        return pd.DataFrame(self.standings, columns=Standing._fields)
+
+    def plot(self, kind: str = "scores", *, ax: Any = None, label: str | None = None) -> Any:
+        """Draw each variant's final "scores", its "curves", or its score against "rates"."""
+        from jaxdescent.results import plots
+
+        return plots.plot_comparison(self, kind, ax, label)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the comparison to one file, which `jd.load` reads."""
+        from jaxdescent.results import storage
+
+        storage.save(self, path)

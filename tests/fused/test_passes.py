@@ -1,0 +1,94 @@
+"""The adapter and each pass, by what they leave behind."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxdescent.engines.base import UnsupportedError
+from jaxdescent.engines.fused.blocking import block_reductions
+from jaxdescent.engines.fused.loops import Loop, nests
+from jaxdescent.engines.fused.pipeline import routine_of
+from jaxdescent.engines.fused.reuse import allocate
+from jaxdescent.engines.fused.stablehlo import read_module
+
+X = np.ones((12, 12), np.float32)
+
+
+def read(f, *args):
+    return read_module(jax.jit(f, keep_unused=True).lower(*args).compiler_ir("stablehlo"))
+
+
+def body_of(f):
+    return routine_of(f, X, X)[0].body
+
+
+def test_the_adapter_inlines_calls_and_reads_attributes():
+    program = read(lambda x: jax.jit(jnp.max, static_argnums=1)(x @ np.eye(12, 3, dtype="f"), 1), X)
+    by_op = {node.op: node for node in program.nodes}
+    assert by_op.keys() == {"constant", "dot_general", "reduce"} and program.results == [
+        by_op["reduce"]
+    ]
+    assert by_op["reduce"].attributes == {"dimensions": (1,), "combiner": "maximum"}
+    assert by_op["dot_general"].shape == (12, 3)
+    np.testing.assert_array_equal(
+        by_op["dot_general"].operands[1].attributes["value"], np.eye(12, 3)
+    )
+
+
+def test_the_adapter_does_not_carry_what_a_loop_leaves_alone():
+    program = read(lambda x, data: jax.lax.fori_loop(0, 9, lambda _, c: c + data.sum(), x), 1.0, X)
+    (loop,) = (node for node in program.nodes if node.op == "while")
+    assert all(start.shape == () for start in loop.operands)
+
+
+@pytest.mark.parametrize(
+    ("f", "name"),
+    [
+        (lambda x, _: jnp.sort(x), "sort"),
+        (lambda x, _: x.astype("bfloat16") * 2, "bf16"),
+        (lambda x, _: jnp.linalg.cholesky(x), "custom_call|cholesky"),
+        (lambda x, _: jax.lax.while_loop(lambda c: c.sum() < 99, lambda c: c * 2, x), "while"),
+    ],
+)
+def test_what_is_unsupported_is_named(f, name):
+    with pytest.raises(UnsupportedError, match=name):
+        body_of(f)
+
+
+def test_elementwise_work_is_one_nest():
+    assert len(body_of(lambda x, y: jnp.tanh(x.T * 2 + y)[::-1] - 1)) == 1
+
+
+def test_work_on_shared_data_is_done_once():
+    body = body_of(lambda x, y: jnp.exp(y @ y) @ x)
+    assert [[buffer.varying for buffer in nest.writes] for nest in body][:2] == [[False], [False]]
+
+
+def test_an_optimizer_update_is_one_pass_in_place():
+    def train(x, y):
+        def step(_, carry):
+            updates, state = optax.adam(0.1).update(y @ carry[0], carry[1])
+            return carry[0] + updates, state
+
+        return jax.lax.fori_loop(0, 9, step, (x, optax.adam(0.1).init(x)))[0]
+
+    (loop,) = (statement for statement in body_of(train) if isinstance(statement, Loop))
+    matmul, update = (nest for nest in nests(loop.body) if nest.axes)
+    assert matmul.reductions and len(update.writes) == 3 and update.writes <= update.reads
+
+
+def test_scratch_space_is_reused():
+    def chain(x, y):
+        for _ in range(10):
+            x = x @ y
+        return x
+
+    offsets, total = allocate(body_of(chain), lambda buffer: buffer.size)
+    assert len(offsets) == 10 and total == 2 * X.size
+
+
+@pytest.mark.parametrize(("registers", "sums"), [(16, 12), (32, 24)])
+def test_matmuls_are_blocked_to_fit_the_registers(registers, sums):
+    assert len(block_reductions(body_of(lambda x, y: x @ y), registers)[0].stores) == sums

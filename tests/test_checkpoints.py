@@ -1,0 +1,141 @@
+import signal
+
+import chex
+import filelock
+import numpy as np
+import optax
+import pytest
+
+import jaxdescent as jd
+from jaxdescent.driver import checkpoint, plan, wave
+from tests.common import cpu_only, line_loss, output_of, regression, start_python
+
+PARAMS, DATA = regression()
+
+KILLED = """
+import hashlib, os, signal, sys, jax, numpy as np
+import jaxdescent as jd
+from jaxdescent.driver import archive, checkpoint, plan, wave
+from tests.common import line_loss, regression
+folder, engine, kill = sys.argv[1:]
+plan.BRIEFEST_CHUNK_SECONDS = 0
+checkpoint.Checkpoint.is_due = lambda self: True
+save_file, advance, begins = archive.save_file, wave.Waves._advance, []
+def dying(tensors, path, metadata):
+    if kill == "kill" and begins[-1] == 4:  # in the middle of saving step 5
+        path.write_bytes(b"half a file")
+        os.kill(os.getpid(), signal.SIGKILL)
+    save_file(tensors, path, metadata)
+def spying(self, *args):
+    begins.append(self.step)
+    advance(self, *args)
+archive.save_file, wave.Waves._advance = dying, spying
+def loss(params, batch, key):
+    return line_loss(params, (batch[0] * jax.random.bernoulli(key, 0.8, batch[0].shape), batch[1]))
+result = jd.sweep(loss, *regression(), learning_rates=[0.1, 1e30, 0.01], batch_size=5, steps=7, seeds=2,
+                  schedule="cosine", engine=engine, checkpoint=folder or None)
+print(begins[0], hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(result.outcome))).hexdigest())
+"""
+
+
+@pytest.mark.parametrize("engine", ["xla", "fused"])
+def test_a_kill_in_mid_save_resumes_to_the_same_bits(engine, tmp_path):
+    killed, unbroken = (
+        start_python(KILLED, tmp_path, engine, "kill"),
+        start_python(KILLED, "", engine, ""),
+    )
+    killed.communicate(timeout=200)
+    assert killed.returncode == -signal.SIGKILL
+    resumed = output_of(start_python(KILLED, tmp_path, engine, "")).split()
+    assert resumed == ["4", output_of(unbroken).split()[1]]
+    assert {path.name for path in tmp_path.iterdir()} <= {"job.safetensors", ".jaxdescent.lock"}
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("call", "options"),
+    [
+        (jd.fit, {"learning_rate": 0.1, "patience": 9}),
+        (
+            jd.sweep,
+            {
+                "learning_rates": np.geomspace(1e-3, 1, 40),
+                "prune": 1,
+                "keep": "best",
+                "memory": 20_000,
+                "history_length": 3,
+            },
+        ),
+        (jd.sweep, {"learning_rates": [0.1, 0.2], "grid": {"nesterov": [False, True]}}),
+        (jd.tune, {"max_rates": 16}),
+        (jd.compare, {"optimizers": ["sgd"], "max_rates": 8, "seeds": 1, "fresh_seeds": 2}),
+    ],
+)
+def test_every_call_resumes_after_every_few_chunks(call, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "BRIEFEST_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(checkpoint.Checkpoint, "is_due", lambda self: True)
+
+    def outcome(**more):
+        result = call(line_loss, PARAMS, DATA, batch_size=11, epochs=2, **options, **more)
+        return (
+            result.finals["sgd"].outcome
+            if call is jd.compare
+            else getattr(result, "outcome", result)
+        )
+
+    expected, save, saves = outcome(), checkpoint.Checkpoint.save, []
+
+    def crashing(self, waves):
+        save(self, waves)
+        saves.append(waves.step)
+        if len(saves) % 3 == 0:
+            raise ConnectionError
+
+    monkeypatch.setattr(checkpoint.Checkpoint, "save", crashing)
+    for _ in range(100):
+        try:
+            outcome(checkpoint=tmp_path)
+            break
+        except ConnectionError:
+            continue
+    monkeypatch.setattr(wave.Waves, "_advance", None)  # all is done, so nothing more may run
+    assert len(saves) > 3
+    chex.assert_trees_all_equal(outcome(checkpoint=tmp_path), expected)
+
+
+CALL = {
+    "loss": line_loss,
+    "params": PARAMS,
+    "data": DATA,
+    "learning_rates": [0.1],
+    "batch_size": 5,
+    "epochs": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"learning_rates": [0.2]}, "learning_rates"),
+        ({"data": (DATA[0], DATA[1] + 1)}, "data"),
+        ({"loss": lambda p, b: 2 * line_loss(p, b)}, "loss"),
+        ({"batch_size": 4}, "batch_size"),
+        ({"optimizer": optax.lion}, "optimizer"),
+        ({"seeds": 2}, "seeds"),
+        ({"schedule": "linear"}, "schedule"),
+    ],
+)
+def test_another_call_is_refused_and_the_checkpoint_is_untouched(change, name, tmp_path):
+    jd.sweep(**CALL, checkpoint=tmp_path)
+    before = (tmp_path / "job.safetensors").read_bytes()
+    with pytest.raises(ValueError, match=f"different [^.]*{name}"):
+        jd.sweep(**CALL | change, checkpoint=tmp_path)
+    assert (tmp_path / "job.safetensors").read_bytes() == before
+
+
+def test_a_folder_in_use_is_refused(tmp_path):
+    with (
+        filelock.FileLock(tmp_path / ".jaxdescent.lock"),
+        pytest.raises(RuntimeError, match="in use"),
+    ):
+        jd.sweep(**CALL, checkpoint=tmp_path)

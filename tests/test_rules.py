@@ -1,0 +1,112 @@
+"""Our update rules against optax, over whole trajectories."""
+
+from functools import partial
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxdescent as jd
+from tests.common import batches_of, line_loss, optax_path, regression
+
+RULES = {
+    "sgd": (jd.sgd, optax.sgd),
+    "momentum": (jd.momentum, partial(optax.sgd, momentum=0.9)),
+    "nesterov": (
+        partial(jd.momentum, nesterov=True),
+        partial(optax.sgd, momentum=0.9, nesterov=True),
+    ),
+    "adagrad": (jd.adagrad, optax.adagrad),
+    "rmsprop": (jd.rmsprop, optax.rmsprop),
+    "adam": (jd.adam, optax.adam),
+    "adamw": (jd.adamw, optax.adamw),
+}
+OPTIONS = [
+    ("sgd", {"momentum": 0.5, "accumulator_dtype": "bfloat16"}),
+    ("adagrad", {"initial_accumulator_value": 0.0, "eps": 1e-3}),
+    ("rmsprop", {"centered": True, "momentum": 0.5, "nesterov": True, "initial_scale": 0.1}),
+    ("rmsprop", {"eps_in_sqrt": False, "bias_correction": True, "decay": 0.8}),
+    ("adam", {"nesterov": True, "eps_root": 1e-4, "b1": 0.7}),
+    ("adamw", {"weight_decay": 0.3, "mask": {"w": True, "b": False}}),
+]
+
+
+def factor(step):
+    return 1 - step / 128  # exact in float32, so that both sides see the same rate
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("batch_size", [None, 1, 4])
+@pytest.mark.parametrize("name", RULES)
+def test_trajectory_matches_optax(name, batch_size, dtype):
+    ours, theirs = RULES[name]
+    tolerance, epochs = 1e-5 if dtype == np.float32 else 1e-12, 30 if batch_size is None else 2
+    with jax.enable_x64(dtype == np.float64):
+        params, data = regression(dtype=dtype)
+        options = {
+            "batch_size": batch_size,
+            "epochs": epochs,
+            "shuffle": False,
+            "record_params": True,
+        }
+        for size in (1.0, 1e-5):  # tiny gradients show where eps sits
+
+            def loss(params, batch, size=np.array([size], dtype)):  # noqa: B008
+                return size[0] * line_loss(params, batch)
+
+            run = jd.fit(
+                loss, params, data, optimizer=ours, learning_rate=2**-5, schedule=factor, **options
+            )
+            reference = theirs(lambda step: 2**-5 * factor(step))
+            path, _ = optax_path(loss, params, batches_of(data, batch_size, epochs), reference)
+            chex.assert_trees_all_close(
+                run.history.params, path, rtol=tolerance, atol=tolerance / 10
+            )
+            assert run.params["w"].dtype == dtype
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIONS)
+def test_options_match_optax_inside_a_chain(name, options):
+    params, data = regression()
+    rate = optax.linear_schedule(0.1, 0.01, 10)
+    ours, theirs = (
+        optax_path(
+            line_loss,
+            params,
+            batches_of(data, 11, 6),
+            optax.chain(optax.clip(2.0), rule(rate, **options)),
+        )[0]
+        for rule in (getattr(jd, name), getattr(optax, name))
+    )
+    chex.assert_trees_all_close(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "gradient", "step"), [("rmsprop", 1e-4, -0.095346), ("adagrad", 0.1, -0.030151)]
+)
+def test_first_step_by_hand(name, gradient, step):
+    run = jd.minimize(lambda w: gradient * w, 0.0, optimizer=name, learning_rate=0.1, steps=1)
+    assert run.params == pytest.approx(step, abs=1e-6)
+
+
+def test_make_step_matches_optax_and_traces_once():
+    params, data = regression()
+    init, step = jd.make_step(line_loss, jd.adam, learning_rate=0.1)
+    chex.clear_trace_counter()
+    step = jax.jit(chex.assert_max_traces(step, n=1))
+    now, state = params, init(params)
+    for batch in batches_of(data, 11, 3):
+        before = line_loss(now, batch)
+        now, state, value = step(now, state, batch)
+        assert value == pytest.approx(before, rel=1e-5)
+    path, _ = optax_path(line_loss, params, batches_of(data, 11, 3), optax.adam(0.1))
+    chex.assert_trees_all_close(now, jax.tree.map(lambda x: x[-1], path), rtol=1e-5)
+
+
+def test_make_step_keeps_small_updates_of_bfloat16():
+    init, step = jd.make_step(lambda w: w.astype("float32"), jd.sgd(0.001))
+    w = jax.numpy.ones((), "bfloat16")
+    (w, _), _ = jax.lax.scan(lambda carry, _: (step(*carry)[:2], None), (w, init(w)), length=100)
+    assert w.dtype == "bfloat16" and float(w) == pytest.approx(0.9, abs=0.005)

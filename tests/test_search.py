@@ -1,0 +1,138 @@
+"""`tune`, pruning and `compare`."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxdescent as jd
+from tests.common import line_loss, q, regression, sweep_q
+
+
+@pytest.mark.parametrize("power", [-9, -8.2, -6.5, -3, -0.3, 0, 2.4, 5, 7.7, 9])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_tune_finds_the_best_rate_at_any_scale(power, optimizer):
+    best = 10.0**power  # one step at this rate lands on the minimum
+    size = np.array([best], np.float32)
+    if optimizer == "sgd":
+        result = jd.tune(lambda w: q(w) / size[0], 1.0, optimizer="sgd", steps=1)
+    else:
+        result = jd.tune(lambda w: q(w - size[0]) / size[0], 0.0, steps=1)
+    assert len(set(result.learning_rates)) == len(result) == 32
+    assert result.best.learning_rate == pytest.approx(best, rel=0.3)
+    assert "edge" not in result.verdict.flags
+
+
+def test_tune_returns_every_run_whole_and_in_order():
+    params, data = regression()
+    options = {"batch_size": 5, "epochs": 3, "seeds": 2, "grid": {"b1": [0.5, 0.9]}}
+    tuned = jd.tune(line_loss, params, data, max_rates=11, **options)
+    swept = jd.sweep(line_loss, params, data, learning_rates=tuned.learning_rates, **options)
+    assert tuned.shape == (11, 2, 2) and (np.diff(tuned.learning_rates) > 0).all()
+    assert (tuned.steps[tuned.status == "finished"] == 15).all()
+    np.testing.assert_allclose(tuned.loss, swept.loss, rtol=1e-3)
+    np.testing.assert_allclose(tuned.best.params["w"], swept.best.params["w"], rtol=1e-4)
+
+
+def test_pruning_halves_the_field_and_leaves_survivors_as_they_were():
+    rates = np.geomspace(1e-4, 1e-2, 16)
+    whole, pruned = (sweep_q(rates, steps=80, prune=prune) for prune in (False, True))
+    assert pruned.steps[:, 0].tolist() == [10] * 8 + [20] * 4 + [40] * 2 + [80] * 2
+    assert pruned.status[:, 0].tolist() == ["pruned"] * 14 + ["finished"] * 2
+    assert pruned.best.params == whole.best.params
+    assert pruned[0, 0].params == pytest.approx((1 - 1e-4) ** 10)
+
+
+def test_a_pruned_setting_never_wins():
+    def late(step):
+        return jnp.where(step < 4, 1, 3.9)
+
+    result = sweep_q([0.45, 0.55], steps=8, schedule=late, prune=1)
+    assert result.status[:, 0].tolist() == ["pruned", "finished"]
+    result = sweep_q(
+        [0.45, 0.55], steps=8, schedule=lambda step: late(step) * jnp.where(step < 4, 1, 2), prune=1
+    )
+    assert result.loss[0, 0] < result.loss[1, 0] and result.best.learning_rate == 0.55
+
+
+@pytest.fixture(scope="module")
+def comparison():
+    params, data = regression(rows=40)
+    optimizers = {"ours": jd.sgd, "theirs": optax.sgd, "stuck": lambda rate: optax.scale(0 * rate)}
+    return jd.compare(
+        line_loss,
+        params,
+        data,
+        optimizers=optimizers,
+        batch_size=8,
+        epochs=3,
+        max_rates=16,
+        target=0.5,
+    )
+
+
+def test_compare_calls_a_tie_a_tie(comparison):
+    assert comparison.ranks == {"ours": 1, "theirs": 1, "stuck": 3} or comparison.ranks == {
+        "theirs": 1,
+        "ours": 1,
+        "stuck": 3,
+    }
+    assert "A tie" in str(comparison) and "<table>" in comparison._repr_html_()
+
+
+def test_compare_scores_on_fresh_seeds(comparison):
+    params, data = regression(rows=40)
+    row = comparison.to_dataframe().set_index("variant").loc["ours"]
+    assert (
+        comparison.sweeps["ours"].seeds.tolist()
+        == comparison.sweeps["stuck"].seeds.tolist()
+        == [0, 1, 2]
+    )
+    options = {"optimizer": "sgd", "learning_rate": row.learning_rate, "batch_size": 8, "epochs": 3}
+    runs = [
+        jd.fit(line_loss, params, data, seed=seed, record_params=True, **options)
+        for seed in range(3, 8)
+    ]
+    losses = [run.loss for run in runs]
+    assert row.score == pytest.approx(np.mean(losses), rel=1e-3)
+    assert row.interval == pytest.approx(2.776 * np.std(losses, ddof=1) / 5**0.5, rel=0.01)
+    paths = [
+        [line_loss({k: v[s] for k, v in run.history.params.items()}, data) for s in range(16)]
+        for run in runs
+    ]
+    assert row.steps_to_target == np.median((np.array(paths) <= 0.5).argmax(axis=1))
+    assert row.seconds_to_target > 0 and 0.3 < row.decades < 2
+    assert np.isnan(comparison.standings[-1].steps_to_target)
+
+
+def test_compare_crosses_optimizers_with_batch_sizes_and_survives_a_hopeless_one(tmp_path):
+    params, data = regression()
+    optimizers = {"sgd": "sgd", "broken": lambda rate: optax.scale(rate * np.nan)}
+    result = jd.compare(
+        line_loss,
+        params,
+        data,
+        optimizers=optimizers,
+        batch_sizes=[None, 11],
+        epochs=2,
+        max_rates=8,
+        seeds=1,
+        fresh_seeds=2,
+    )
+    assert list(result.sweeps) == [
+        "sgd, batch all",
+        "sgd, batch 11",
+        "broken, batch all",
+        "broken, batch 11",
+    ]
+    assert list(result.ranks.values())[2:] == [3, 3] and "Every rate diverged" in str(result)
+    result.save(tmp_path / "table")
+    assert str(jd.load(tmp_path / "table")) == str(result)
+
+
+@pytest.mark.parametrize("kind", ["scores", "curves", "rates"])
+def test_comparison_plots(comparison, kind):
+    ax = comparison.plot(kind)
+    ax.figure.canvas.draw()
+    texts = ax.get_yticklabels() if kind == "scores" else ax.get_legend().get_texts()
+    assert {text.get_text() for text in texts} == set(comparison.sweeps)
