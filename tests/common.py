@@ -61,7 +61,8 @@ def optax_path(loss, params, batches, optimizer):
             return loss(params, batch)
 
         value, grads = jax.value_and_grad(value_fn)(params)
-        extras = {"value": value, "grad": grads, "value_fn": value_fn, "obj_fn": value_fn}
+        extras = {"value": value, "grad": grads, "value_fn": value_fn}
+        extras |= {"obj_fn": value_fn} if "Sophia" in str(jax.tree.structure(state)) else {}
         updates, state = optimizer.update(grads, state, params, **extras)
         return optax.apply_updates(params, updates), state
 

@@ -32,7 +32,7 @@ def test_a_changed_closure_gives_the_new_answer():
     box = {"number": 1.0, "array": np.zeros(50, np.float32)}
 
     def f(w):
-        return q(w - box["number"] - box["array"][jnp.argmax(box["array"])])
+        return q(w - box["number"] - jnp.max(box["array"]))
 
     def answer():
         return descend(f, 0.0, 1, steps=1).params

@@ -105,8 +105,8 @@ def test_the_reported_loss_is_the_loss_over_all_the_rows(name):
     run = jd.fit(
         loss, params, data, batch_size=64, steps=2, validation=data, metrics={"mean": line_loss}
     )
-    assert run.loss == run.validation_loss == pytest.approx(loss(run.params, data), rel=1e-4)
-    assert run.metrics["mean"] == pytest.approx(line_loss(run.params, data), rel=1e-4)
+    assert run.loss == run.validation_loss == pytest.approx(float(loss(run.params, data)), rel=1e-4)
+    assert run.metrics["mean"] == pytest.approx(float(line_loss(run.params, data)), rel=1e-4)
 
 
 def test_a_contrastive_loss_is_taken_whole_or_the_caller_is_told():
@@ -115,7 +115,7 @@ def test_a_contrastive_loss_is_taken_whole_or_the_caller_is_told():
 
     x = np.random.default_rng(0).standard_normal((1500, 4), np.float32)
     run = jd.fit(contrastive, 0.0, x, batch_size=50, steps=2)
-    assert run.loss == pytest.approx(contrastive(run.params, x), rel=1e-5)
+    assert run.loss == pytest.approx(float(contrastive(run.params, x)), rel=1e-5)
     with pytest.warns(UserWarning, match="loss is not a mean or a sum.*batches of 50"):
         run = jd.fit(contrastive, 0.0, x, batch_size=50, steps=2, memory=10**7)
     assert run.loss == pytest.approx(

@@ -19,3 +19,8 @@ def test_physics_informed():
 def test_equinox_transformer():
     library("equinox")
     assert main_of("equinox_transformer").metrics["accuracy"] > 0.99
+
+
+def test_million_lanes_on_a_smaller_grid():
+    result = importlib.import_module("examples.million_lanes").main(side=64)
+    assert result.best.loss < 1e-6 and (result.status[-1] == "diverged").any()

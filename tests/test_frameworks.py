@@ -78,7 +78,7 @@ def test_nnx_matches_its_own_training_loop(engine):
         nnx_arrays(nnx, run.params), nnx_arrays(nnx, model), rtol=1e-4, atol=1e-5
     )
     model.eval()
-    assert run.loss == pytest.approx(nnx_loss(model, (X, y)), rel=1e-4)
+    assert run.loss == pytest.approx(float(nnx_loss(model, (X, y))), rel=1e-4)
 
 
 def test_nnx_layers_freeze_by_name_and_load_with_like(tmp_path):
@@ -142,7 +142,9 @@ def test_equinox_keeps_its_settings_and_evaluates_in_inference_mode(tmp_path):
     result = jd.sweep(loss, model, (X, y), learning_rates=[0.1], epochs=5)
     trained = result.best.params
     assert type(trained) is type(model) and (trained[0].p, trained[0].inference) == (0.5, False)
-    assert result.best.loss == pytest.approx(error(jax.vmap(trained[2])(X / 5), (X, y)), rel=1e-5)
+    assert result.best.loss == pytest.approx(
+        float(error(jax.vmap(trained[2])(X / 5), (X, y))), rel=1e-5
+    )
     assert (trained[2].weight != linear.weight).all()
 
     result.save(tmp_path / "sweep")

@@ -16,8 +16,7 @@ FACTORIES = {
     name: factory
     for module in (optax, optax.contrib)
     for name, factory in vars(module).items()
-    if callable(factory)
-    and not inspect.isclass(factory)
+    if (inspect.isfunction(factory) or isinstance(factory, partial))
     and not name.startswith(("_", "scale_by"))
     and {"learning_rate", "max_learning_rate"} & set(inspect.signature(factory).parameters)
 }
@@ -54,7 +53,7 @@ def test_factory(name):
     if name.startswith("schedule_free"):
         expected = optax.contrib.schedule_free_eval_params(state, expected)
     chex.assert_trees_all_close(result[1, 0].params, expected, rtol=1e-4, atol=1e-5)
-    assert result.loss[1, 0] == pytest.approx(loss(expected, DATA), rel=1e-4)
+    assert result.loss[1, 0] == pytest.approx(float(loss(expected, DATA)), rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_make_step_matches_optax_and_traces_once():
     for batch in batches_of(data, 11, 3):
         before = line_loss(now, batch)
         now, state, value = step(now, state, batch)
-        assert value == pytest.approx(before, rel=1e-5)
+        assert value == pytest.approx(float(before), rel=1e-5)
     path, _ = optax_path(line_loss, params, batches_of(data, 11, 3), optax.adam(0.1))
     chex.assert_trees_all_close(now, jax.tree.map(lambda x: x[-1], path), rtol=1e-5)
 

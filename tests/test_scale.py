@@ -1,6 +1,7 @@
 """Tiles, memory, devices and hosts change where a lane runs, and never what it computes."""
 
 import _thread
+import signal
 import socket
 import threading
 
@@ -138,6 +139,7 @@ def test_histories_are_bounded():
 
 @pytest.mark.parametrize("engine", ["xla", "auto"])
 def test_ctrl_c_leaves_the_partial_result(engine, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     advance = wave.Waves._advance
 
     def interrupting(self, *args, once=threading.Semaphore()):  # noqa: B008

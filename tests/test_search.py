@@ -44,15 +44,12 @@ def test_pruning_halves_the_field_and_leaves_survivors_as_they_were():
 
 
 def test_a_pruned_setting_never_wins():
-    def late(step):
-        return jnp.where(step < 4, 1, 3.9)
-
-    result = sweep_q([0.45, 0.55], steps=8, schedule=late, prune=1)
+    result = sweep_q([0.45, 0.55], steps=8, schedule=lambda s: jnp.where(s < 4, 1, 5.8), prune=1)
     assert result.status[:, 0].tolist() == ["pruned", "finished"]
-    result = sweep_q(
-        [0.45, 0.55], steps=8, schedule=lambda step: late(step) * jnp.where(step < 4, 1, 2), prune=1
-    )
     assert result.loss[0, 0] < result.loss[1, 0] and result.best.learning_rate == 0.55
+    result = sweep_q([0.45, 0.55], steps=8, schedule=lambda s: jnp.where(s < 4, 1, 99), prune=1)
+    with pytest.raises(ValueError, match="without prune"):
+        _ = result.best
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from jaxdescent.lane.timeline import Batching
 
 def orders(rows, epochs, seed=0):
     clock = Clock(None, Batching(rows, rows, False, True), False)
-    return np.asarray(jax.jit(lambda: clock.ticks(np.uint32(seed), np.int32(0), epochs).rows)())
+    return np.asarray(jax.jit(lambda s: clock.ticks(s, np.int32(0), epochs).rows)(np.uint32(seed)))
 
 
 @settings(max_examples=15)

@@ -30,10 +30,14 @@ def test_advice_points_the_right_way():
 
 def test_too_slow_is_told_from_oscillating():
     result = jd.sweep(
-        lambda w: jnp.abs(w), 1.0, optimizer="sgd", learning_rates=[0.7, 1e-3, 0.02, 1e3], steps=100
+        lambda w: jnp.abs(w) + 1e-3 * q(w),
+        1.0,
+        optimizer="sgd",
+        learning_rates=[0.7, 1e-3, 0.02, 1e38],
+        steps=100,
     )
     assert result.verdict.regimes == ("oscillating", "too slow", "good", "diverged")
-    assert result.verdict.diverges_from == 1e3
+    assert result.verdict.diverges_from == 1e38
 
 
 def test_ranking_on_the_training_data_is_flagged():

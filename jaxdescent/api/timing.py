@@ -36,7 +36,7 @@ def read_timeline(batching: Batching, args: dict[str, Any], lanes: int, halvings
     length = args["history_length"] or max(1, min(HISTORY_LENGTH, HISTORY_ENTRIES // lanes))
     stride = history_stride(steps, epoch, length)
     # Where a lane is guarded must not depend on the other lanes, or it would not match its fit.
-    guard = history_stride(steps, epoch, HISTORY_LENGTH)
+    guard = min(history_stride(steps, epoch, HISTORY_LENGTH), 4096)
     if steps > 2 * GUARD_STEPS and not args["record_params"]:
         guard *= ceil_div(GUARD_STEPS, guard)
     reviews = args["validation"] is not None or any(

@@ -5,11 +5,13 @@ The estimates need only be right to a factor of two or so. Their constants are t
 """
 
 import math
+from typing import Any, NamedTuple
 
 from jaxdescent.driver.machine import Machine
 from jaxdescent.driver.sizes import lane_bytes, pooled_lanes, step_cost, working_bytes
-from jaxdescent.engines.base import Engine
+from jaxdescent.engines.base import Engine, UnsupportedError
 from jaxdescent.engines.fused.cpu import CpuEngine, this_processor
+from jaxdescent.engines.fused.gpu import GpuEngine, shared_memory_limit
 from jaxdescent.engines.xla import XlaEngine
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.timeline import ceil_div
@@ -21,6 +23,16 @@ COMPILE_SECONDS = 5e-3  # for each operation
 BRIEF_SECONDS = 0.05  # a job of few lanes that is this short cannot repay a second compilation
 # Each tile has a core to itself, so XLA must not split its operations over threads as well.
 _ONE_THREAD = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+
+
+class Tuning(NamedTuple):
+    """Of the XLA engine on a GPU. `benchmarks.gpu` times the alternatives."""
+
+    unroll: int = 1
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+GPU_TUNING = Tuning()
 
 
 def _even_width(job: Job, widest: int, workers: int, unit: int = 1) -> int:
@@ -57,7 +69,7 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
     seconds += cost.operations * (5e-8 if machine.is_cpu else 1e-6) / width
     # With no matmul, vectors can run across the lanes instead of along a short axis.
     axis = -1 if machine.is_cpu and not cost.flops and cost.elements < 32 * cost.operations else 0
-    options = _ONE_THREAD if machine.is_cpu and job.lanes > width else ()
+    options = (_ONE_THREAD if job.lanes > width else ()) if machine.is_cpu else GPU_TUNING.options
     return XlaEngine(devices, width, axis, seconds / len(devices), options)
 
 
@@ -77,11 +89,32 @@ def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
     return CpuEngine(pack, _even_width(job, packs, machine.cores, pack), seconds / pack)
 
 
+def _gpu_engine(job: Job, xla: XlaEngine) -> GpuEngine:
+    cost, capability = step_cost(job), getattr(xla.devices[0], "compute_capability", "")
+    if not capability.replace(".", "").isdigit() or "." not in capability:
+        raise UnsupportedError(f"on {xla.devices[0].device_kind}, which is not an NVIDIA GPU")
+    needed, limit = lane_bytes(job) + cost.peak_bytes, shared_memory_limit(capability)
+    if needed > limit:
+        raise UnsupportedError(f"a step that needs {needed:,} bytes, in {limit:,} of shared memory")
+    work = cost.flops // 2 + cost.elements
+    threads = 1 if needed <= 512 else min(256, max(32, 2 ** int(math.log2(work / 256))))
+    # Leave room for several blocks on a multiprocessor, where the step allows it.
+    shared_bytes = min(limit, max(2**14, needed * 3 // 2))
+    seconds = (work / threads * 2e-9 + 1e-6) / min(
+        xla.width, 128 * len(xla.devices) * limit // shared_bytes
+    )
+    return GpuEngine(
+        xla.devices, xla.device_width, 0, seconds, threads=threads, shared_bytes=shared_bytes
+    )
+
+
 def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
     xla = xla_engine(job, machine)
     if asked == "xla":
         return xla, "it was asked for"
     if not machine.is_cpu:
+        if asked == "fused":
+            return _gpu_engine(job, xla), "it was asked for"
         return xla, "the fused kernel has not yet been proved on a GPU"
     fused, cost = _cpu_engine(job, machine), step_cost(job)
     if asked == "fused":

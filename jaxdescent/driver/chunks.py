@@ -1,12 +1,14 @@
 """Prepares what a tile needs for each chunk of steps: its segments, and the clock's ticks."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxdescent.driver import choice
 from jaxdescent.driver.plan import Plan
 from jaxdescent.engines.cache import compiled
 from jaxdescent.lane.clock import Clock, Ticks
@@ -14,6 +16,9 @@ from jaxdescent.lane.job import Job
 from jaxdescent.lane.scan import Chunk, Form
 from jaxdescent.lane.timeline import Segments
 from jaxdescent.lane.traced import shape_of
+
+MOST_FORMS = 8  # with fixed counts, in one job: each is a compilation
+_COUNTS = ("full", "tail", "check", "review")
 
 
 def _power_of_two(least: int) -> int:
@@ -41,6 +46,7 @@ class Chunks:
             record_params=job.record_params,
         )
         self._rows = _power_of_two(max(min(capacity, 2048), timeline.most_segments(capacity)))
+        self._forms: set[Form] = set()
         self._windowed = job.streams and timeline.batching.size is not None
         clock = job.clock
         self._ticks = None
@@ -53,8 +59,28 @@ class Chunks:
         for barrier in (*timeline.rungs, timeline.steps):
             while start < barrier:
                 stop = min(start + self.plan.chunk_steps, barrier)
-                yield start, stop
+                yield from self._runs(start, stop) if self.plan.fixes_counts else [(start, stop)]
                 start = stop
+
+    def _runs(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The span, cut wherever a segment differs from the one before, if that is seldom."""
+        segments = self.job.timeline.segments(start, stop)
+        counts = np.stack([getattr(segments, name) for name in _COUNTS])
+        cuts = segments.begin[1:][np.diff(counts).any(axis=0)].tolist()
+        runs = list(itertools.pairwise([start, *cuts, stop]))
+        return runs if len({end - begin for begin, end in runs}) <= MOST_FORMS else [(start, stop)]
+
+    def form_of(self, segments: Segments) -> Form:
+        columns = [getattr(segments, name) for name in _COUNTS]
+        if not self.plan.fixes_counts or any(np.ptp(column) for column in columns):
+            return self.form
+        known = [(name, int(column[0])) for name, column in zip(_COUNTS, columns, strict=True)]
+        # Guarding every segment costs less than asking the host whether to.
+        known += [("segments", len(segments.begin)), ("guard", 1)]
+        form = dataclasses.replace(self.form, known=tuple(known), unroll=choice.GPU_TUNING.unroll)
+        if len(self._forms) < MOST_FORMS:
+            self._forms.add(form)
+        return form if form in self._forms else self.form
 
     def _table(self, segments: Segments) -> tuple[Any, Segments]:
         relative = segments._replace(
@@ -76,7 +102,7 @@ class Chunks:
             array((steps, 2), np.uint32) if clock.has_keys else None,
         )
         window = self.job.data.shapes(steps * size) if size and self._windowed else None
-        return shape_of(Chunk(*self._table(segments), ticks, window, self.form))
+        return shape_of(Chunk(*self._table(segments), ticks, window, self.form_of(segments)))
 
     def build(self, seed: Any, segments: Segments) -> Chunk:
         first = np.asarray(segments.begin[0])
@@ -84,7 +110,7 @@ class Chunks:
             ticks = Ticks(first, None, None, None)
         else:
             ticks = self._ticks(self.job.clock, seed, first)
-        chunk = Chunk(*self._table(segments), ticks, None, self.form)
+        chunk = Chunk(*self._table(segments), ticks, None, self.form_of(segments))
         if self._windowed:
             rows = np.asarray(ticks.rows)
             places = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)

@@ -113,9 +113,10 @@ def run_job(job: Job, options: Options) -> Report:
     checkpoint = options.checkpoint and Checkpoint(options.checkpoint, job, options.keep_all)
     with _progress_bar(job, options.progress) as bar, checkpoint or nullcontext():
         while True:
-            engine, reason = choose_engine(job, machine, "xla" if refusal else options.engine)
-            plan, waves, interrupted = make_plan(job, machine, engine), None, False
+            waves, interrupted = None, False
             try:
+                engine, reason = choose_engine(job, machine, "xla" if refusal else options.engine)
+                plan = make_plan(job, machine, engine)
                 with Workers(plan.workers) as workers:
                     waves = Waves(job, plan, shared, ledger, workers)
                     _run_waves(waves, checkpoint, bar)

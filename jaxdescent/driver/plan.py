@@ -11,7 +11,7 @@ from jaxdescent.engines.base import Engine
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.timeline import ceil_div
 
-CHUNK_SECONDS = 0.1  # of one tile: short enough for Ctrl-C, long enough to hide the host
+CHUNK_SECONDS = 0.25  # of one tile: short enough for Ctrl-C, long enough to hide the host
 BRIEFEST_CHUNK_SECONDS = 0.004  # below this, the host's share shows
 CPU_WAVE_BYTES = 2**27  # on the CPU, more lanes in flight than this gain nothing
 
@@ -29,6 +29,11 @@ class Plan:
     @property
     def on_accelerator(self) -> bool:
         return self.device.platform != "cpu"
+
+    @property
+    def fixes_counts(self) -> bool:
+        """On a GPU, XLA waits for the host at each turn of a loop whose count it does not know."""
+        return self.on_accelerator and self.engine.name == "xla"
 
 
 def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
@@ -52,8 +57,10 @@ def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
     # Stopped lanes are dropped between chunks, so a run should have many.
     briefest = math.ceil(BRIEFEST_CHUNK_SECONDS / (seconds * engine.width))
     steps = min(steps, max(briefest, ceil_div(timeline.steps, 16)))
-    epoch = timeline.batching.steps_per_epoch
-    return (steps // epoch * epoch if timeline.steps > steps > epoch else steps), capacity
+    for period in (timeline.batching.steps_per_epoch, timeline.stride):
+        if timeline.steps > steps > period:  # chunks that repeat one pattern share their programs
+            return steps // period * period, capacity
+    return steps, capacity
 
 
 def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:

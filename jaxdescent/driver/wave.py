@@ -60,11 +60,11 @@ class Waves:
         return len(self.job.seeds) if self.job.clock.depends_on_seed else 1
 
     def _kernel(self, segments: Segments) -> Any:
-        chunk = self.chunks.shapes(segments)
-        if chunk.form not in self._kernels:
-            inputs = self.shared, chunk
-            self._kernels[chunk.form] = self.engine.compile(advance, lane_shapes(self.job), inputs)
-        return self._kernels[chunk.form]
+        form = self.chunks.form_of(segments)
+        if form not in self._kernels:
+            inputs = self.shared, self.chunks.shapes(segments)
+            self._kernels[form] = self.engine.compile(advance, lane_shapes(self.job), inputs)
+        return self._kernels[form]
 
     def begin(self, lanes: np.ndarray) -> None:
         def new_tile(part: tuple[int, np.ndarray]) -> Tile:
@@ -137,12 +137,16 @@ class Waves:
         self._repack(always=True)
         outcome.status[losers] = Status.PRUNED
 
-    def _prepare(self, span: tuple[int, int]) -> tuple[Segments, dict[int, Future[Any]]]:
+    def _prepare(self, span: tuple[int, int]) -> tuple[Segments, Any, dict[int, Future[Any]]]:
         segments = self.job.timeline.segments(*span)
-        return segments, {
-            group: self.workers.submit(self.chunks.build, self.job.seeds[group], segments)
-            for group in {tile.group for tile in self.tiles}
-        }
+        return (
+            segments,
+            self._kernel(segments),
+            {
+                group: self.workers.submit(self.chunks.build, self.job.seeds[group], segments)
+                for group in {tile.group for tile in self.tiles}
+            },
+        )
 
     def _advance(self, tile: Tile, kernel: Any, chunk: Future[Any], segments: Segments) -> None:
         shared = self.shared._replace(seed=self._seeds[tile.group])
@@ -157,8 +161,7 @@ class Waves:
         span = next(spans, None)
         ready = span and self._prepare(span)
         while span and ready and self.tiles:
-            (_, stop), (segments, chunks) = span, ready
-            kernel, began = self._kernel(segments), time.perf_counter()
+            (_, stop), (segments, kernel, chunks), began = span, ready, time.perf_counter()
             tasks = [
                 self.workers.submit(self._advance, tile, kernel, chunks[tile.group], segments)
                 for tile in self.tiles

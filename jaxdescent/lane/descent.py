@@ -25,17 +25,17 @@ def apply_optimizer(
     value_fn: Callable[[Any], Any],
 ) -> tuple[Any, Any]:
     """The new params and optimizer state. Line searches and the like get the loss they ask for."""
-    updates, opt_state = optax.with_extra_args_support(optimizer).update(
-        grads,
-        opt_state,
-        params,
-        value=value,
-        grad=grads,
-        value_fn=value_fn,
-        obj_fn=value_fn,
-        grad_fn=lambda at, _: jax.grad(value_fn)(at),
-    )
-    return optax.apply_updates(params, updates), opt_state
+    usual = {"value": value, "grad": grads, "value_fn": value_fn}
+    # optax has no way to say which an optimizer wants, and some refuse what they do not.
+    offers = usual, usual | {"obj_fn": value_fn}, {"grad_fn": lambda at, _: jax.grad(value_fn)(at)}
+    update, refusals = optax.with_extra_args_support(optimizer).update, []
+    for offer in offers:
+        try:
+            updates, new_state = update(grads, opt_state, params, **offer)
+            return optax.apply_updates(params, updates), new_state
+        except (TypeError, ValueError) as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 def states_of_type(opt_state: Any, kind: type) -> list[Any]:

@@ -136,7 +136,7 @@ def advance(lift: Lift, lane: Lane, inputs: tuple[Shared, Chunk]) -> tuple[Lane,
             return jax.lax.fori_loop(jnp.int32(0), count, body, carry)
         if known[name] < 2:
             return body(jnp.int32(0), carry) if known[name] else carry
-        unroll = chunk.form.unroll if name == "full" else 1
+        unroll = chunk.form.unroll if name == "full" or known.get("full") == 1 else 1
         return jax.lax.fori_loop(
             0, known[name], lambda i, c: body(jnp.int32(i), c), carry, unroll=unroll
         )

@@ -47,7 +47,11 @@ def history_stride(steps: int, steps_per_epoch: int, length: int) -> int:
     stride = ceil_div(steps, length)
     if stride > 1 and (stride >= steps_per_epoch or steps >= 20 * steps_per_epoch):
         return ceil_div(stride, steps_per_epoch) * steps_per_epoch
-    return stride
+    # One that divides the epoch keeps all segments alike.
+    return next(
+        (n for n in range(stride, min(4 * stride, stride + 1000)) if steps_per_epoch % n == 0),
+        stride,
+    )
 
 
 @dataclass(frozen=True)

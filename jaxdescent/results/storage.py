@@ -18,11 +18,41 @@ from jaxdescent.results.run import History, Legend, Run
 from jaxdescent.results.sweep import Sweep
 
 # These lists are the format: a change to them needs a new version, and a migration.
-_RUN = ["loss", "validation_loss", "metrics", "status", "steps", "learning_rate", "settings", "seed", "engine", "engine_reason"]
+_RUN = [
+    "loss",
+    "validation_loss",
+    "metrics",
+    "status",
+    "steps",
+    "learning_rate",
+    "settings",
+    "seed",
+    "engine",
+    "engine_reason",
+]
 _HISTORY = ["step", "loss", "evaluation_step", "validation_loss", "metrics"]
-_SWEEP = ["learning_rates", "grid", "seeds", "engine", "engine_reason", "seconds", "has_data", "is_plain_descent"]
+_SWEEP = [
+    "learning_rates",
+    "grid",
+    "seeds",
+    "engine",
+    "engine_reason",
+    "seconds",
+    "has_data",
+    "is_plain_descent",
+]
 _LEGEND = ["score_names", "history_steps", "review_steps"]
-_OUTCOME = ["status", "steps", "scores", "start_scores", "losses", "reviews", "path", "kept", "holders"]
+_OUTCOME = [
+    "status",
+    "steps",
+    "scores",
+    "start_scores",
+    "losses",
+    "reviews",
+    "path",
+    "kept",
+    "holders",
+]
 
 
 def _fields(source: Any, names: list[str]) -> dict[str, Any]:

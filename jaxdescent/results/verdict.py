@@ -88,6 +88,8 @@ def _no_winner(sweep: "Sweep") -> str:
     if (status == Status.DIVERGED).reshape(sweep.shape).any(axis=-1).all():
         lowest = sweep.learning_rates.min()
         return f"Every rate diverged. Try smaller rates, below {lowest:.3g}, or use jd.tune."
+    if (status == Status.PRUNED).any():
+        return "No setting that survived pruning finished. Try smaller rates, or without prune."
     return f"{sweep.select} is not finite for any setting that finished: check how it is computed."
 
 

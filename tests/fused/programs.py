@@ -17,9 +17,65 @@ def with_gradient(f):
     return lambda x, shared: (f(x, shared), jax.grad(lambda x: jnp.sum(jnp.sin(f(x, shared))))(x))
 
 
-ACTIVATIONS = ["celu", "elu", "gelu", "glu", "hard_sigmoid", "hard_silu", "hard_tanh", "leaky_relu", "log_sigmoid", "log_softmax", "logsumexp", "mish", "relu", "relu6", "selu", "sigmoid", "silu", "soft_sign", "softmax", "softplus", "sparse_plus", "sparse_sigmoid", "squareplus", "standardize", "tanh"]
-FUNCTIONS = ["sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arctanh", "exp2", "expm1", "log1p", "cbrt", "square", "floor", "ceil", "round", "sign", "abs"]
-LOSSES = ["huber_loss", "l2_loss", "log_cosh", "hinge_loss", "sigmoid_binary_cross_entropy", "softmax_cross_entropy", "cosine_distance", "sigmoid_focal_loss"]
+ACTIVATIONS = [
+    "celu",
+    "elu",
+    "gelu",
+    "glu",
+    "hard_sigmoid",
+    "hard_silu",
+    "hard_tanh",
+    "leaky_relu",
+    "log_sigmoid",
+    "log_softmax",
+    "logsumexp",
+    "mish",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "soft_sign",
+    "softmax",
+    "softplus",
+    "sparse_plus",
+    "sparse_sigmoid",
+    "squareplus",
+    "standardize",
+    "tanh",
+]
+FUNCTIONS = [
+    "sin",
+    "cos",
+    "tan",
+    "arcsin",
+    "arccos",
+    "arctan",
+    "sinh",
+    "cosh",
+    "arcsinh",
+    "arctanh",
+    "exp2",
+    "expm1",
+    "log1p",
+    "cbrt",
+    "square",
+    "floor",
+    "ceil",
+    "round",
+    "sign",
+    "abs",
+]
+LOSSES = [
+    "huber_loss",
+    "l2_loss",
+    "log_cosh",
+    "hinge_loss",
+    "sigmoid_binary_cross_entropy",
+    "softmax_cross_entropy",
+    "cosine_distance",
+    "sigmoid_focal_loss",
+]
 LABELS = np.array([0, 4, 2, -1, 5, 2**31 - 1, -(2**31)], np.int32)  # the last four are out of range
 EDGES = np.array([0, 1, -1, 7, 33, -40, 2**31 - 1, -(2**31)], np.int32)
 ODD = np.array([np.nan, np.inf, -np.inf, 3e38, -3e9, 2.5, -0.5, 0], np.float32)
@@ -92,7 +148,7 @@ def own_indices(x, table):
 
 def rearranged(x, _):
     padded = lax.pad(x, 1.5, [(1, -1, 1), (-2, 3, 0)])
-    joined = jnp.concatenate([x[::-1, 1::2], x[:, :0], x.T.reshape(6, 4)], axis=1)
+    joined = jnp.concatenate([x[::-1, 1::2], x[:, :0], x.T.reshape(4, 6)], axis=1)
     return jnp.concatenate(
         [padded.ravel(), joined.reshape(4, 3, 3).transpose(2, 0, 1).ravel(), jnp.cumsum(x[0])]
     )
@@ -118,7 +174,7 @@ def integers(x, edges):
 
 def non_finite(x, odd):
     y = odd * jnp.where(x[0] > 99, 2, 1)
-    pairs = jnp.maximum(y[:, None], y), jnp.minimum(y[:, None], y), y[:, None] / (y + x[0] * 0)
+    pairs = jnp.maximum(y[:, None], y), jnp.minimum(y[:, None], y)
     return (
         *pairs,
         y.astype("int32"),

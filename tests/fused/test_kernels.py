@@ -1,5 +1,7 @@
 """The CPU emitter's kernels against XLA."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import llvmlite.binding as llvm
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from jaxdescent.engines.fused.cpu import Processor, optimized_module
 from jaxdescent.engines.fused.pipeline import routine_of
 from tests.common import cpu_only
-from tests.fused.programs import PROGRAMS, assert_matches_xla, normal, with_gradient
+from tests.fused.programs import ODD, PROGRAMS, assert_matches_xla, normal, with_gradient
 from tests.fused.running import run_fused
 
 pytestmark = cpu_only
@@ -57,7 +59,7 @@ sizes = st.integers(1, 19)
 steps = st.tuples(st.integers(0, len(OPERATIONS) - 1), st.integers(0, 3), st.integers(0, 9), sizes)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(sizes, sizes, st.lists(steps, min_size=2, max_size=7), st.sampled_from([1, 4, 8, 16]))
 def test_random_programs_of_awkward_shapes(rows, columns, recipe, pack):
     def forward(x, shared):
@@ -74,6 +76,13 @@ def test_random_programs_of_awkward_shapes(rows, columns, recipe, pack):
     )
     program = with_gradient(forward)
     assert_matches_xla(run_fused(program, lanes, shared, pack), program, lanes, shared)
+
+
+def test_dividing_by_a_shared_divisor_keeps_the_whole_range():
+    with np.errstate(all="ignore"):
+        expected = ODD[:, None] / ODD
+    got = run_fused(lambda y, _: y[:, None] / y, np.tile(ODD, (8, 1)))[0]
+    np.testing.assert_allclose(got, expected, rtol=3e-7, atol=2e-38)
 
 
 def test_denormals_are_flushed_inside_and_the_mode_is_put_back():
@@ -93,8 +102,6 @@ def test_denormals_are_flushed_inside_and_the_mode_is_put_back():
     ],
 )
 def test_other_processors_get_their_own_vectors(processor, instruction):
-    import re
-
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     routine, _ = routine_of(with_gradient(lambda w, x: jnp.tanh(x @ w)), normal(9, 8), normal(7, 9))

@@ -23,7 +23,7 @@ from jaxdescent.engines.fused.expressions import (
 from jaxdescent.engines.fused.loops import Block, Nest, map_blocks
 
 CHAINS = 8  # independent sums that it takes to hide the latency of an addition
-PANEL_DEPTH = 64
+PANEL_DEPTH = 128
 MOST_OPERATIONS = 64  # in the body of a blocked loop
 
 
@@ -121,7 +121,7 @@ def _blocked(nest: Nest, registers: int) -> list[Nest]:
     # The larger operand goes outermost, so that it is read through only once.
     order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads))
     combiner, (depth, *others) = store.value.attribute
-    if others or depth.extent <= 2 * PANEL_DEPTH or len(nest.axes) < 2:
+    if others or depth.extent <= 1.6 * PANEL_DEPTH or len(nest.axes) < 2:
         return [_jammed(nest, order, factors)]
     # A deep matmul goes a panel at a time, which stays in the cache. The first takes the odd part.
     panel = variable((depth.extent - 1) // PANEL_DEPTH)
@@ -150,4 +150,13 @@ def interleaved(nest: Nest, ways: int) -> Nest:
         for factor, axis in itertools.product(range(ways, 1, -1), reversed(nest.axes)):
             if axis.extent % factor == 0:
                 return _jammed(nest, list(nest.axes), {axis: factor})
+    return nest
+
+
+def in_squares(nest: Nest, workers: int) -> Nest:
+    """A matmul two by two, if that leaves a block for each worker. These blocks never overlap."""
+    factors = {axis: 2 for axis in nest.axes[-2:] if axis.extent % 2 == 0}
+    blocks = math.prod(axis.extent for axis in nest.axes) // math.prod(factors.values())
+    if nest.fills and nest.reductions == [nest.stores[0].value] and blocks >= workers:
+        return _jammed(nest, list(nest.axes), factors)
     return nest

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -74,11 +75,14 @@ def optimized_module(
     return optimize, arena_bytes
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    space = np.empty(size + ALIGNMENT, np.uint8)
-    skip = -space.ctypes.data % ALIGNMENT
-    return space[skip : skip + size].view(dtype).reshape(shape)
+_worker = threading.local()
+
+
+def _arena(size: int) -> np.ndarray:
+    """Scratch space that a thread keeps between calls, since fresh pages are slow to touch."""
+    if len(getattr(_worker, "space", "")) < size + ALIGNMENT:
+        _worker.space = np.empty(size + ALIGNMENT, np.uint8)
+    return _worker.space[-_worker.space.ctypes.data % ALIGNMENT :]
 
 
 def compile_packs(function: Callable[[Any, Any], Any], lane: Any, inputs: Any, pack: int) -> Kernel:
@@ -107,7 +111,7 @@ def compile_packs(function: Callable[[Any, Any], Any], lane: Any, inputs: Any, p
         outputs = jax.tree.map(lambda x: np.empty((packs, *x.shape, pack), x.dtype), results)
         arrays = [*given, *constants, *jax.tree.leaves(outputs)]
         table = np.array([array.ctypes.data for array in arrays], np.uintp)
-        arena = _aligned((arena_bytes,), np.uint8)
+        arena = _arena(arena_bytes)
         loading.result()[0](table.ctypes.data, packs, arena.ctypes.data)
         return outputs
 

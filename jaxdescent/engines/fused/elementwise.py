@@ -19,7 +19,27 @@ FUNCTIONS = {
     "next_after": "nextafter",
 } | {
     name: name
-    for name in ["log", "sqrt", "cbrt", "floor", "ceil", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma"]
+    for name in [
+        "log",
+        "sqrt",
+        "cbrt",
+        "floor",
+        "ceil",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "erf",
+        "erfc",
+        "lgamma",
+    ]
 }
 _PLAIN = ["add", "subtract", "multiply", "maximum", "minimum", "and", "or", "xor", "negate", "abs"]
 _ON_BOOLEANS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}

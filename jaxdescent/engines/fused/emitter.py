@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from jaxdescent.engines.fused.expressions import ZERO, Expr, identity_of, walk
+from jaxdescent.engines.fused.expressions import ZERO, Expr, identity_of, is_float, walk
 from jaxdescent.engines.fused.loops import Buffer, Index, Nest
 
 Code = TypeVar("Code")
@@ -25,6 +25,27 @@ def dense_strides(buffer: Buffer) -> list[int]:
     for axis in reversed(range(1, len(strides))):
         strides[axis - 1] = strides[axis] * buffer.shape[axis]
     return strides
+
+
+def _extremum(op: str, a: Expr, b: Expr) -> Expr:
+    """NaN wins. Against a constant that takes a single instruction."""
+    if a.op == "constant":
+        a, b = b, a
+    loses = a.apply("LT" if op == "maximum" else "GT", b)
+    if is_float(a.dtype) and (b.op != "constant" or b.attribute != b.attribute):
+        return b.apply("NE", b).where(b, loses.where(b, a))
+    return loses.where(b, a)
+
+
+def simplified(expr: Expr) -> Expr | None:
+    """The same by compare and select, where a target's own instruction would not do."""
+    op, args = expr.op, expr.args
+    if op in ("maximum", "minimum"):
+        return _extremum(op, *args)
+    if op in ("negate", "abs") and not is_float(expr.dtype):
+        negated = args[0].like(0) - args[0]
+        return negated if op == "negate" else (args[0] < 0).where(negated, args[0])
+    return None
 
 
 class Emitter(Generic[Code]):

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdescent.engines.fused.blocking import interleaved
 from jaxdescent.engines.fused.elementwise import FUNCTIONS
-from jaxdescent.engines.fused.emitter import Emitter, dense_strides, flat_index
+from jaxdescent.engines.fused.emitter import Emitter, dense_strides, flat_index, simplified
 from jaxdescent.engines.fused.expressions import (
     COMPARISONS,
     TRUE,
@@ -94,16 +94,6 @@ def _literal(expr: Expr) -> str:
     if is_float(expr.dtype):
         return f"0x{struct.pack('>d', expr.attribute).hex()}"
     return str(expr.attribute).lower()
-
-
-def _extremum(op: str, a: Expr, b: Expr) -> Expr:
-    """NaN wins. Against a constant that takes a single instruction."""
-    if a.op == "constant":
-        a, b = b, a
-    loses = a.apply("LT" if op == "maximum" else "GT", b)
-    if is_float(a.dtype) and (b.op != "constant" or b.attribute != b.attribute):
-        return b.apply("NE", b).where(b, loses.where(b, a))
-    return loses.where(b, a)
 
 
 class Value(NamedTuple):
@@ -276,16 +266,6 @@ class _Llvm(Emitter[Value]):
         sources = f"[{usual.name}, %{label}.test], [{mixed}, %{label}]"
         return self.emit(f"phi {self.type(x.dtype, x.is_vector)} {sources}", x.dtype, x.is_vector)
 
-    def _expanded(self, expr: Expr) -> Expr | None:
-        """The same in simpler operations, if LLVM has no good instruction for it."""
-        op, args = expr.op, expr.args
-        if op in ("maximum", "minimum"):
-            return _extremum(op, *args)
-        if op in ("negate", "abs") and not is_float(expr.dtype):
-            negated = args[0].like(0) - args[0]
-            return negated if op == "negate" else (args[0] < 0).where(negated, args[0])
-        return None
-
     def operation(self, expr: Expr) -> Value:
         op = expr.op
         if op == "constant":
@@ -296,7 +276,7 @@ class _Llvm(Emitter[Value]):
             return self._load(expr.attribute, self._offset(expr.attribute, expr.args))
         if op == "rarely":
             return self._rarely(expr)
-        if simpler := self._expanded(expr):
+        if simpler := simplified(expr):
             return self.value(simpler)
         args = [self.value(arg) for arg in expr.args]
         if op in ("convert", "bitcast_convert"):
