@@ -27,7 +27,7 @@ def trainer(loss, factory, batch_size, epochs):
             if batch_size is None:
                 carry, mean = step(carry, everything)
             else:
-                carry, mean = epoch_of_batches(step_on_rows, carry, data, batch_size, key)
+                carry, mean = epoch_of_batches(step_on_rows, carry, order_of(data, key), batch_size)
             return carry, mean if validation is None else (mean, loss(carry[0], validation))
 
         everything = () if data is None else (data,)
@@ -38,12 +38,15 @@ def trainer(loss, factory, batch_size, epochs):
     return train
 
 
-def epoch_of_batches(step, carry, data, batch_size, key):
+def order_of(data, key):
     count = len(jax.tree.leaves(data)[0])
-    order = jnp.arange(count) if key is None else jax.random.permutation(key, count)
-    full = count // batch_size * batch_size
+    return jnp.arange(count) if key is None else jax.random.permutation(key, count)
+
+
+def epoch_of_batches(step, carry, order, batch_size):
+    full = len(order) // batch_size * batch_size
     carry, values = jax.lax.scan(step, carry, order[:full].reshape(-1, batch_size))
-    if full < count:
+    if full < len(order):
         carry, last = step(carry, order[full:])
         values = jnp.append(values, last)
     return carry, values.mean()
@@ -72,7 +75,7 @@ def nnx_trainer(loss, factory, batch_size, epochs, model):
             return (optax.apply_updates(params, updates), rest, state), value
 
         def epoch(carry, key):
-            return epoch_of_batches(step, carry, data, batch_size, key)
+            return epoch_of_batches(step, carry, order_of(data, key), batch_size)
 
         keys = None if key is None else jax.random.split(key, epochs)
         carry = start, start_rest, optimizer.init(start)

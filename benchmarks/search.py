@@ -17,6 +17,8 @@ import jaxdescent as jd
 from benchmarks import baseline, timing
 from benchmarks.speed import Contest
 from benchmarks.workloads import OTHERS, SUITE
+from jaxdescent.lane.clock import Clock
+from jaxdescent.lane.timeline import Batching
 
 NAMES = ("linear 32", "softmax digits", "MLP 64-32-10", "MLP 2-16-16-2", "autoencoder 64-12-64")
 NAMES += ("matrix factorization", "Gaussian mixture", "logistic 100, L2")
@@ -26,19 +28,22 @@ OPTUNA_TRIALS = 128
 
 
 def optuna_seconds(contest, epochs, goal):
-    """Until TPE with a median pruner first ends a trial at `goal`: the median of three studies."""
+    """Until TPE with a median pruner first ends a trial within 1% of `goal`: a median of three."""
     w, loss, data = contest.workload, contest.loss, contest.data
+    # It gets the batches that tune had, ready made, so that a rate gives both the same loss.
+    rows = len(jax.tree.leaves(data)[0])
+    shuffle = jax.jit(Clock(None, Batching(rows, rows, False, True), False).ticks, static_argnums=2)
+    orders = list(shuffle(np.uint32(0), np.int32(0), epochs).rows)
 
     @jax.jit
-    def one_epoch(rate, carry, epoch):
+    def one_epoch(rate, carry, order):
         def step(carry, rows):
             batch = jax.tree.map(lambda x: x[rows], data)
             value, grads = jax.value_and_grad(loss)(carry[0], batch)
             updates, state = w.factory(rate).update(grads, carry[1], carry[0])
             return (optax.apply_updates(carry[0], updates), state), value
 
-        key = jax.random.fold_in(jax.random.key(0), epoch)
-        return baseline.epoch_of_batches(step, carry, data, w.batch_size, key)
+        return baseline.epoch_of_batches(step, carry, order, w.batch_size)
 
     start = jax.device_put(contest.params)
     start, final_loss = (start, w.factory(1.0).init(start)), jax.jit(loss)
@@ -46,13 +51,13 @@ def optuna_seconds(contest, epochs, goal):
     def objective(trial):
         rate, carry = trial.suggest_float("rate", LOW, HIGH, log=True), start
         for epoch in range(epochs):
-            carry, mean = one_epoch(rate, carry, epoch)
+            carry, mean = one_epoch(rate, carry, orders[epoch])
             if epoch % math.ceil(epochs / 8) == 0:
                 trial.report(float(mean), epoch)
                 if trial.should_prune() or not math.isfinite(mean):
                     raise optuna.TrialPruned
         value = float(final_loss(carry[0], data))
-        if value <= goal:
+        if value <= goal + 0.01 * abs(goal):
             trial.study.stop()
         return value if math.isfinite(value) else math.inf
 
@@ -75,7 +80,8 @@ def measure(workload, seconds):
     options = {"optimizer": workload.optimizer, "batch_size": workload.batch_size, "epochs": epochs}
     calls = contest.theirs(epochs), lambda: jd.tune(*problem, progress=False, **options)
     cold = timing.alternate(calls, 1, cold=True)
-    picks = [contest.rates[np.nanargmin(calls[0]()[2])], calls[1]().best.learning_rate]
+    best = calls[1]().best
+    picks = [contest.rates[np.nanargmin(calls[0]()[2])], best.learning_rate]
     warm = timing.alternate(calls, 3)
     of_grid, of_tune = jd.sweep(*problem, learning_rates=picks, seeds=FRESH_SEEDS, **options).loss
     row = {
@@ -86,7 +92,7 @@ def measure(workload, seconds):
         "seconds": warm[1],
         "warm": warm[0] / warm[1],
         "cold": cold[0] / cold[1],
-        "against_optuna": optuna_seconds(contest, epochs, of_tune.mean()) / warm[1],
+        "against_optuna": optuna_seconds(contest, epochs, best.loss) / warm[1],
     }
     print(
         "{problem:22} {grid_rate:9.3g} {rate:9.3g} {deviations:10.1f} {seconds:7.2f}s "
@@ -102,11 +108,7 @@ def main():
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     report = timing.machine()
-    print(
-        "{device}, jax {jax}. Deviations: of the grid's pick over 16 fresh seeds, by which tune's is worse.".format(
-            **report
-        )
-    )
+    print("{device}, jax {jax}".format(**report))
     print(f"{'problem':22} grid rate  tune rate deviations    tune    warm   cold  optuna")
     rows = [measure(w, options.seconds) for w in SUITE + OTHERS if w.name in NAMES]
     warm, cold = (statistics.geometric_mean(row[name] for row in rows) for name in ("warm", "cold"))

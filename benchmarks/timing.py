@@ -50,8 +50,7 @@ def machine():
 
 def target(name, value, goal, most=False):
     """Print a figure beside its target, and return both."""
+    bound = "most" if most else "least"
     met = bool(value <= goal if most else value >= goal)
-    print(
-        f"{name}: {value:.3g} (target: at {'most' if most else 'least'} {goal:g}; {'met' if met else 'MISSED'})"
-    )
+    print(f"{name}: {value:.3g} (target: at {bound} {goal:g}; {'met' if met else 'MISSED'})")
     return {"name": name, "value": value, "target": goal, "met": met}

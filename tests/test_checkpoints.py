@@ -31,10 +31,12 @@ def spying(self, *args):
     advance(self, *args)
 archive.save_file, wave.Waves._advance = dying, spying
 def loss(params, batch, key):
-    return line_loss(params, (batch[0] * jax.random.bernoulli(key, 0.8, batch[0].shape), batch[1]))
-result = jd.sweep(loss, *regression(), learning_rates=[0.1, 1e30, 0.01], batch_size=5, steps=7, seeds=2,
-                  schedule="cosine", engine=engine, checkpoint=folder or None)
-print(begins[0], hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(result.outcome))).hexdigest())
+    kept = jax.random.bernoulli(key, 0.8, batch[0].shape)
+    return line_loss(params, (batch[0] * kept, batch[1]))
+result = jd.sweep(loss, *regression(), learning_rates=[0.1, 1e30, 0.01], batch_size=5, steps=7,
+                  seeds=2, schedule="cosine", engine=engine, checkpoint=folder or None)
+bits = b"".join(x.tobytes() for x in jax.tree.leaves(result.outcome))
+print(begins[0], hashlib.sha256(bits).hexdigest())
 """
 
 

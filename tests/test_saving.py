@@ -115,7 +115,7 @@ def test_a_full_disk_keeps_the_last_file(tmp_path, monkeypatch):
 
     descend(steps=1).save(tmp_path / "run")
     monkeypatch.setattr(archive, "save_file", fill_up)
-    with pytest.raises(OSError, match="No space left.*intact"):
+    with pytest.raises(OSError, match=r"No space left.*intact"):
         descend(steps=2).save(tmp_path / "run")
     assert jd.load(tmp_path / "run").steps == 1 and len(list(tmp_path.iterdir())) == 1
 
@@ -124,7 +124,7 @@ def test_a_later_format_is_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(archive, "VERSION", 99)
         descend(steps=1).save(tmp_path / "run")
-    with pytest.raises(ValueError, match="version 99.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 99.*upgrade"):
         jd.load(tmp_path / "run")
 
 

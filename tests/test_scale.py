@@ -163,7 +163,8 @@ def test_ctrl_c_leaves_the_partial_result(engine, monkeypatch):
 SWEEP = """
 import sys, jax, numpy as np
 if len(sys.argv) > 1:
-    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]),
+                               coordinator_bind_address=sys.argv[1])
 import jaxdescent as jd
 from jaxdescent.driver import wave
 from tests.common import line_loss, regression

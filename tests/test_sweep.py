@@ -124,7 +124,7 @@ def test_a_factory_that_needs_a_plain_number_as_its_rate():
         return optax.sgd(min(rate, 0.5))
 
     assert jd.minimize(q, 1.0, optimizer=factory, learning_rate=3, steps=1).params == 0.5
-    with pytest.raises(TypeError, match="optimizer.*rate"):
+    with pytest.raises(TypeError, match=r"optimizer.*rate"):
         jd.sweep(q, 1.0, optimizer=factory, learning_rates=[0.1, 3], steps=1)
 
 

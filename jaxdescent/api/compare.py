@@ -69,10 +69,7 @@ def _score_afresh(study: Study, tuned: Sweep, seeds: np.ndarray, name: str) -> t
     if args["select"] == "loss":
         changes["validation"] = None  # so that the evaluations follow the training loss
     final = _rerun(study, tuned, seeds, f"{name}-fresh", **changes)
-    for purpose in ("warmup", "timed"):
-        alone = _rerun(study, tuned, seeds[:1], f"{name}-{purpose}")
-        if alone.seconds > 10:  # compiling is then too small a part to matter
-            break
+    alone = _rerun(study, tuned, seeds[:1], f"{name}-timed")
     return final, alone.seconds / max(1, int(alone.steps.max()))
 
 

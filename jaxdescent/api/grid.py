@@ -11,10 +11,9 @@ import jax
 import numpy as np
 
 from jaxdescent.api.optimizers import Factory
-from jaxdescent.api.study import Study
+from jaxdescent.api.study import Study, lane_values
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.objective import Axes
-from jaxdescent.lane.rows import narrow
 
 
 def read_grid(grid: Any) -> dict[str, list[Any]]:
@@ -94,9 +93,9 @@ class GridPlan:
     def jobs(self, rates: np.ndarray) -> list[tuple[Job, np.ndarray]]:
         """Each job, with the numbers that its lanes have in the sweep."""
         grid, dtype = self._study.grid, self._study.start.dtype
-        values = [narrow(rates, "learning_rates")]
-        values += [narrow(np.array(grid[name], float), f"grid[{name!r}]") for name in self._traced]
-        hyper = [axis.reshape(-1).astype(dtype) for axis in np.meshgrid(*values, indexing="ij")]
+        values = [rates, *(np.array(grid[name], float) for name in self._traced)]
+        values = lane_values(values, self._traced, dtype)
+        hyper = [axis.reshape(-1) for axis in np.meshgrid(*values, indexing="ij")]
         shape = (len(rates), *map(len, grid.values()), len(self._study.seeds))
         lanes = np.arange(math.prod(shape)).reshape(shape)
         return [

@@ -1,6 +1,5 @@
 """One call's checked arguments, and the jobs that are built from them."""
 
-import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 
 from jaxdescent.api.arguments import checked, read_seeds
 from jaxdescent.api.data import read_rows, read_validation
-from jaxdescent.api.measures import Measurer, block_sizes
-from jaxdescent.api.optimizers import Factory, trace_optimizer
+from jaxdescent.api.optimizers import Factory
+from jaxdescent.api.staging import KEY, Stage
 from jaxdescent.api.start import Start, read_start
 from jaxdescent.api.timing import read_batching, read_timeline, trace_schedule
 from jaxdescent.driver.checkpoint import Place
@@ -20,22 +19,15 @@ from jaxdescent.driver.loop import Options, shared_inputs
 from jaxdescent.driver.machine import this_machine
 from jaxdescent.driver.tiles import take
 from jaxdescent.engines.cache import compiled
-from jaxdescent.lane.blocks import Blocks
 from jaxdescent.lane.clock import Clock
-from jaxdescent.lane.cost import cost_of
-from jaxdescent.lane.descent import value_and_ascent
 from jaxdescent.lane.job import Job, Ranking
 from jaxdescent.lane.objective import Axes, Objective, requests
-from jaxdescent.lane.program import Measure, Program, score
+from jaxdescent.lane.program import score
 from jaxdescent.lane.rows import narrow
 from jaxdescent.lane.state import Leaves, Point
-from jaxdescent.lane.timeline import Timeline
-from jaxdescent.lane.traced import Traced, is_transformed, trace, trace_each, used_arguments
+from jaxdescent.lane.traced import is_transformed, trace, used_arguments
 from jaxdescent.methods.rules import sgd
 from jaxdescent.results.run import Legend
-
-GRADIENT_BYTES = 2**26  # batch descent that needs more than this accumulates in blocks
-_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 class Study:
@@ -80,7 +72,7 @@ class Study:
         """The loss and the metrics of the params as they are."""
         axes = Axes((), {name: values[0] for name, values in self.grid.items()})
         job = self.job(Factory(sgd), [np.zeros(1)], axes, lanes=1)
-        args = shared_inputs(job), take(job.start_of(np.zeros(1, int)), 0)
+        args = shared_inputs(job), job.first_start
         return dict(zip(self.score_names, map(float, compiled(score, *args)(*args)), strict=True))
 
     def _objective(self, start: Start, axes: Axes) -> Objective:
@@ -93,16 +85,13 @@ class Study:
             lambda x: x[0], Point(start.params, start.state, [np.zeros(1, start.dtype)])
         )
         batch = self.data.shapes(self.batching.size or self.data.count)
-        used = used_arguments(trace(self._objective(start, axes).train, point, batch, _KEY))
+        used = used_arguments(trace(self._objective(start, axes).train, point, batch, KEY))
         return used[: len(start.params)]
 
     def options(self, keep_all: bool = True, grid: str = "") -> Options:
         folder = self.args["checkpoint"]
         place = None if folder is None else Place(Path(folder).expanduser(), grid=grid)
         return Options(self.machine, self.args["engine"], self.args["progress"], keep_all, place)
-
-    def timeline(self, lanes: int, halvings: int) -> Timeline:
-        return read_timeline(self.batching, self.args, lanes, halvings)
 
     def legend(self, job: Job) -> Legend:
         timeline = job.timeline
@@ -111,119 +100,36 @@ class Study:
             self.start.layout, self.score_names, *steps, None if is_transformed() else surface(job)
         )
 
-    def _trace_gradient(
-        self, objective: Objective, point: Point, key: Any, sizes: list[int]
-    ) -> Traced:
-        def gradient(point: Point, batch: Leaves, key: Any) -> Any:
-            def loss(params: Leaves) -> Any:
-                return objective.train(point._replace(params=params), batch, key)
-
-            (value, state), grads = value_and_ascent(loss, point.params)
-            for old, new in zip(point.state, state, strict=True):
-                if old.shape != new.shape:
-                    raise ValueError(
-                        f"state holds an array of shape {old.shape} but loss returned one of "
-                        f"shape {new.shape} for it; start it in the shape that it keeps"
-                    )
-            return (
-                value,
-                [
-                    n.astype(jax.numpy.result_type(n, o))
-                    for n, o in zip(state, point.state, strict=True)
-                ],
-                grads,
-            )
-
-        return trace_each(gradient, [(point, self.data.shapes(size), key) for size in sizes])
-
-    def _gradient_blocks(self, whole: Traced, on_data: Measure, streams: bool) -> Blocks | None:
-        """For batch descent. Noise or batch statistics would make blocks a different method."""
-        large = cost_of(whole).peak_bytes > min(GRADIENT_BYTES, self.machine.memory // 8)
-        plain = not self.start.state and not {"key", "training"} & self.requested
-        if on_data.blocks and plain and (large or streams):
-            return Blocks(on_data.blocks.size, on_data.blocks.summed[:1] * 2)
-        return None
-
     def job(
         self, factory: Factory, hyper: Leaves, axes: Axes, lanes: int, halvings: int = 0
     ) -> Job:
         """`lanes` counts those of the whole call, which may have several jobs."""
-        args, start, batching, pure = self.args, self.start, self.batching, is_transformed()
-        dtype, objective = start.dtype, self._objective(start, axes)
-        timeline = self.timeline(lanes, halvings)
-        names = ("learning_rate", *(f"grid[{name!r}]" for name in axes.traced))
-        hyper = [
-            narrow(values, name).astype(dtype) for values, name in zip(hyper, names, strict=True)
-        ]
-        key = _KEY if objective.wants_key else None
-        sizes = [batching.size or self.data.count, *([batching.tail] if batching.tail else [])]
-
-        state = start.state
-        while True:
-            point = jax.tree.map(
-                lambda x: np.asarray(x[0]) if not pure else x[0], Point(start.params, state, hyper)
-            )
-            gradient = self._trace_gradient(objective, point, key, sizes)
-            dtypes = [leaf.dtype for leaf in gradient.outputs[1]]
-            if dtypes == [leaf.dtype for leaf in state]:
-                break
-            # A state typed as 0 that becomes 0.5 must be carried as a float from the start.
-            state = [leaf.astype(new) for leaf, new in zip(state, dtypes, strict=True)]
-
-        schedule = trace_schedule(args["schedule"], timeline.steps, dtype)
-        loss_inputs = [(self.data.shapes(size), key) for size in sizes]
-        factor = schedule and schedule.outputs
-        updater = trace_optimizer(factory, objective, point, factor, loss_inputs)
-
-        memory = self.machine.memory
-        streams = not pure and self.data.nbytes + self.validation.nbytes > memory // 2
-        measurer = Measurer(objective, point, key, batching.size, None if pure else memory)
-        held_out = self.validation.count > 0
-        on_data = measurer.measure(self.data, "data", metrics=not held_out)
-        blocks = None
-        if batching.size is None and not updater.calls_loss:
-            blocks = self._gradient_blocks(gradient, on_data, streams)
-        if blocks:
-            sizes = block_sizes(self.data.count, blocks.size)
-            gradient = self._trace_gradient(objective, point, key, sizes)
-        elif streams and batching.size is None and self.data.nbytes > memory // 2:
-            raise MemoryError(
-                f"data takes {self.data.nbytes:,} bytes, over half of the budget of {memory:,}, and "
-                "this loss or optimizer needs all its rows at once; give a batch_size, or raise `memory`"
-            )
-        program = Program(
-            init=updater.init,
-            gradient=gradient,
-            update=updater.update,
-            settle=updater.settle,
-            on_data=on_data,
-            on_validation=measurer.measure(self.validation, "validation", True)
-            if held_out
-            else None,
-            tol=None if args["tol"] is None else args["tol"].astype(dtype),
-            patience=args["patience"] and np.asarray(min(args["patience"], 2**31 - 1), np.int32),
-            gradient_blocks=blocks,
-            update_calls_loss=updater.calls_loss,
-            has_keys=key is not None,
-            watched=self.ranking.column - held_out if args["patience"] else 0,
-            sign=self.ranking.sign if args["patience"] else 1,
-        )
-        read = functools.reduce(
-            set.union,
-            (requests(f, bool(self.data.count)) for f in args["metrics"].values()),
-            self.requested,
-        )
+        args, start, objective = self.args, self.start, self._objective(self.start, axes)
+        timeline = read_timeline(self.batching, args, lanes, halvings)
+        hyper = lane_values(hyper, axes.traced, start.dtype)
+        point = take(Point(start.params, start.state, hyper), (0, ...))
+        memory = None if is_transformed() else self.machine.memory
+        stage = Stage(objective, point, self.data, self.batching, memory)
+        schedule = trace_schedule(args["schedule"], timeline.steps, start.dtype)
+        state = [leaf.astype(t) for leaf, t in zip(start.state, stage.state_dtypes, strict=True)]
         return Job(
-            program=program,
-            clock=Clock(schedule, batching, key is not None),
+            program=stage.program(factory, schedule, self.validation, self.ranking, args),
+            clock=Clock(schedule, self.batching, objective.wants_key),
             timeline=timeline,
             data=self.data,
             validation=self.validation,
             starts=(start.params, state),
             hyper=hyper,
-            loss_axes=tuple(n for n, name in enumerate(axes.traced, 1) if name in read),
+            loss_axes=tuple(n for n, name in enumerate(axes.traced, 1) if objective.reads(name)),
             seeds=self.seeds,
             ranking=self.ranking,
             record_params=args["record_params"],
-            streams=streams,
+            streams=stage.streams(self.data),
+            streams_validation=stage.streams(self.validation),
         )
+
+
+def lane_values(hyper: Leaves, traced: tuple[str, ...], dtype: Any) -> Leaves:
+    """The rates and the traced axes, in the type that lanes hold them in."""
+    names = ("learning_rate", *(f"grid[{name!r}]" for name in traced))
+    return [narrow(values, name).astype(dtype) for values, name in zip(hyper, names, strict=True)]

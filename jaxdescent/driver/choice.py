@@ -82,6 +82,7 @@ def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
         while pack < 4 * vector and 2 * pack <= min(lanes, widest, job.lanes // machine.cores):
             pack *= 2
     seconds = (cost.flops / 1e10 + cost.elements / 1e10) * ceil_div(pack, vector) + 2e-8
+    seconds *= 1 + pack * (lane_bytes(job) + cost.peak_bytes) / 2**24  # as it outgrows the caches
     # Several tiles for each core, so that there are some to drop when lanes stop.
     packs = min(
         ceil_div(job.lanes, 4 * machine.cores * pack), min(widest, 2**22 // lane_bytes(job)) // pack

@@ -10,7 +10,6 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from jaxdescent.driver.tiles import take
 from jaxdescent.engines.cache import compiled
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.program import Shared, full_gradient, score
@@ -30,7 +29,7 @@ def _hessian_times(shared: Shared, point: Point, vector: Any) -> Any:
 
 
 def _largest_curvature(job: Job) -> float:
-    point, blocks = take(job.start_of(np.zeros(1, int)), 0), job.program.on_data.blocks
+    point, blocks = job.first_start, job.program.on_data.blocks
     if any(np.iscomplexobj(leaf) for leaf in point.params):
         return math.nan
     rows = count = job.data.count
@@ -86,7 +85,7 @@ def surface(job: Job) -> Callable[[np.ndarray], np.ndarray] | None:
         shared = Shared(
             job.program, job.data.whole(), job.validation.whole(), np.asarray(job.seeds[0])
         )
-        args = shared, take(job.start_of(np.zeros(1, int)), 0), rows.astype(job.score_dtype)
+        args = shared, job.first_start, rows.astype(job.score_dtype)
         return np.asarray(compiled(_heights, *args)(*args))
 
     return heights

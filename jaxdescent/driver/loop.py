@@ -57,10 +57,10 @@ def _progress_bar(job: Job, progress: bool | None) -> Any:
 
 def shared_inputs(job: Job) -> Shared:
     data, validation = (
-        rows.hosted() if job.streams and measure and measure.blocks else rows.whole()
-        for rows, measure in (
-            (job.data, job.program.on_data),
-            (job.validation, job.program.on_validation),
+        rows.hosted() if streams and measure and measure.blocks else rows.whole()
+        for rows, streams, measure in (
+            (job.data, job.streams, job.program.on_data),
+            (job.validation, job.streams_validation, job.program.on_validation),
         )
     )
     return Shared(job.program, data, validation, np.asarray(job.seeds[0]))

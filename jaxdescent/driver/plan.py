@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from jaxdescent.driver.choice import landmark_engine
 from jaxdescent.driver.machine import Machine
@@ -24,11 +23,7 @@ class Plan:
     wave_settings: int
     chunk_steps: int
     capacity: int  # steps that a chunk's buffers hold: rounded up, so budgets share a program
-    device: Any
-
-    @property
-    def on_accelerator(self) -> bool:
-        return self.device.platform != "cpu"
+    on_accelerator: bool
 
     @property
     def fixes_counts(self) -> bool:
@@ -80,5 +75,5 @@ def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
         max(1, settings),
         steps,
         capacity,
-        machine.devices[0],
+        not machine.is_cpu,
     )

@@ -22,21 +22,21 @@ class Scorer:
         self.job, self.engine, self.shared, self.workers = (
             job,
             engine,
-            engine.share(shared),
+            shared,
             workers,
         )
-        self._start = take(job.start_of(np.zeros(1, int)), 0)
+        self._start = job.first_start
         self.kernel = engine.compile(evaluate, self._start, shared)
 
     def scores(self, lanes: np.ndarray, points: Callable[[np.ndarray], Point]) -> np.ndarray:
         """The scores of each lane. `points(lanes)` is asked for one tile at a time."""
-        job, engine = self.job, self.engine
+        job, engine, placed = self.job, self.engine, self.engine.share(self.shared)
         scores = np.empty((len(lanes), job.score_counts[0]), job.score_dtype)
 
         def score_tile(tile: tuple[int, np.ndarray]) -> None:
             group, places = tile
             state = engine.load(points(padded(lanes[places], engine.width)))
-            shared = self.shared._replace(seed=engine.share(np.asarray(job.seeds[group])))
+            shared = placed._replace(seed=engine.share(np.asarray(job.seeds[group])))
             columns = engine.unload(self.kernel(state, shared)[0])
             scores[places] = np.stack(columns, axis=-1)[: len(places)]
 

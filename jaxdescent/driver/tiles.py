@@ -62,7 +62,7 @@ def pack(job: Job, engine: Engine, lanes: np.ndarray, state: Lane) -> list[Tile]
 
 
 def lane_shapes(job: Job) -> Lane:
-    start = take(job.start_of(np.zeros(1, int)), 0)
+    start = job.first_start
     patient = job.program.patience is not None
     return shape_of(first_lane(start, job.program.init.outputs, job.score_dtype, patient))
 

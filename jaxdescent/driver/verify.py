@@ -62,15 +62,13 @@ def _agree(ours: Any, theirs: Any, before: Any) -> bool:
 class Trial:
     """Creating it starts compiling the reference, alongside the kernels on trial."""
 
-    def __init__(self, job: Job, engine: Engine, device: Any, shared: Shared, chunks: Chunks):
+    def __init__(self, job: Job, engine: Engine, shared: Shared, chunks: Chunks):
         self.job, self.engine, self.shared, self.chunks = job, engine, shared, chunks
-        self.reference = XlaEngine(
-            (device,), 1, 0, 0.0, _QUICKLY if device.platform == "cpu" else ()
-        )
+        # On the CPU, since a GPU would round the reference's matmuls to 10 bits.
+        self.reference = XlaEngine((jax.local_devices(backend="cpu")[0],), 1, 0, 0.0, _QUICKLY)
         lane, chunk = lane_shapes(job), chunks.shapes(_trial_segments(job)[0])
-        with jax.default_matmul_precision("highest"):
-            self._advance = self.reference.compile(advance, lane, (shared, chunk))
-            self._evaluate = self.reference.compile(evaluate, lane.now, shared)
+        self._advance = self.reference.compile(advance, lane, (shared, chunk))
+        self._evaluate = self.reference.compile(evaluate, lane.now, shared)
 
     def _same(self, kernel: Kernel, reference: Kernel, lanes: Any, inputs: Any) -> bool:
         engine, xla = self.engine, self.reference

@@ -23,7 +23,7 @@ from jaxdescent.driver.tiles import (
 )
 from jaxdescent.driver.verify import Trial
 from jaxdescent.driver.workers import Workers
-from jaxdescent.engines.cache import cached
+from jaxdescent.engines.cache import cached, wait_for_compilers
 from jaxdescent.lane.ending import conclude
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.program import Shared
@@ -46,11 +46,12 @@ class Waves:
         self._first_lanes = first_lanes(job, self.engine.width)
 
         def verify() -> bool:
-            trial = Trial(job, self.engine, plan.device, self.shared, self.chunks)
+            trial = Trial(job, self.engine, self.shared, self.chunks)
             return trial.check(kernel, self.scorer.kernel)
 
         if self.engine.name == "fused":
             cached((Trial, kernel, self.scorer.kernel), (), verify)
+        wait_for_compilers()
         self._seeds = [self.engine.share(np.asarray(seed)) for seed in job.seeds[: self._clocks]]
         self.lanes, self.step = np.zeros(0, int), 0
         self.tiles: list[Tile] = []
@@ -162,14 +163,11 @@ class Waves:
         ready = span and self._prepare(span)
         while span and ready and self.tiles:
             (_, stop), (segments, kernel, chunks), began = span, ready, time.perf_counter()
-            tasks = [
-                self.workers.submit(self._advance, tile, kernel, chunks[tile.group], segments)
-                for tile in self.tiles
-            ]
-            span = next(spans, None)
-            ready = span and self._prepare(span)
-            for task in tasks:
-                task.result()
+            with self.workers.together() as submit:
+                for tile in self.tiles:
+                    submit(self._advance, tile, kernel, chunks[tile.group], segments)
+                span = next(spans, None)
+                ready = span and self._prepare(span)
             self.step = stop
             self.ledger.seconds += time.perf_counter() - began
             if stop in self.job.timeline.rungs:

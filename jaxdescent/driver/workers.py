@@ -1,14 +1,15 @@
 """Runs tiles side by side. Kernels release the GIL, so threads reach all the cores."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 
 
 class Workers:
-    """On leaving the `with` block, tasks not yet begun are dropped and the rest are waited for."""
+    """On leaving the `with` block, tasks not yet begun are dropped."""
 
     def __init__(self, count: int):
         self._pool = ThreadPoolExecutor(count, "jaxdescent")
@@ -19,10 +20,7 @@ class Workers:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self.stop()
-
-    def stop(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def submit(self, task: Callable[..., Any], *args: Any) -> Future[Any]:
         def in_callers_context() -> Any:
@@ -31,6 +29,17 @@ class Workers:
                 return task(*args)
 
         return self._pool.submit(in_callers_context)
+
+    @contextmanager
+    def together(self) -> Iterator[Callable[..., None]]:
+        """For tasks that change shared state: however the block ends, none is left running."""
+        tasks: list[Future[Any]] = []
+        try:
+            yield lambda *call: tasks.append(self.submit(*call))
+            for task in tasks:
+                task.result()
+        finally:
+            wait([task for task in tasks if not task.cancel()])
 
     def map(self, task: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         return [future.result() for future in [self.submit(task, item) for item in items]]

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
@@ -14,12 +14,13 @@ from jaxdescent.lane.traced import shape_of
 T = TypeVar("T")
 MOST_PROGRAMS = 128
 PROGRAMS: LRUCache[Hashable, Any] = LRUCache(MOST_PROGRAMS)
-COMPILERS = ThreadPoolExecutor(4, "jaxdescent-compile")
+_pending: set[Future[Any]] = set()
+_compilers = ThreadPoolExecutor(4, "jaxdescent-compile")
 _lock = threading.Lock()
 
 
 def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
-    """`build()`, unless `what` has been built for arguments with this structure and these shapes."""
+    """`build()`, unless `what` was built before for arguments of this structure and shape."""
     leaves, tree = jax.tree.flatten(args)
     # The structure's text holds the digest of each traced function, without keeping it alive.
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
@@ -36,6 +37,18 @@ def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
     if isinstance(found, UnsupportedError):
         raise UnsupportedError(*found.args)
     return found
+
+
+def in_background(compiler: Callable[..., T], *args: Any) -> Future[T]:
+    future = _compilers.submit(compiler, *args)
+    _pending.add(future)
+    future.add_done_callback(_pending.discard)
+    return future
+
+
+def wait_for_compilers() -> None:
+    """Ctrl-C can end this wait. It could not end a worker's."""
+    wait(_pending.copy())
 
 
 def lower_flat(function: Callable[..., Any], args: Any, **jit_options: Any) -> tuple[Any, Any]:
@@ -57,7 +70,7 @@ def compile_in_background(
 ) -> Callable[..., Any]:
     """Start compiling `function` for the shapes of `args`. The first call waits for it."""
     lowered, result_tree = lower_flat(function, args, **jit_options)
-    executable = COMPILERS.submit(lowered.compile, options)
+    executable = in_background(lowered.compile, options)
     return lambda *args: result_tree.unflatten(executable.result()(*map(jax.tree.leaves, args)))
 
 

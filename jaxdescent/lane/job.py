@@ -43,7 +43,8 @@ class Job:
     seeds: np.ndarray
     ranking: Ranking
     record_params: bool
-    streams: bool
+    streams: bool  # whether the data stays on the host
+    streams_validation: bool
 
     @property
     def lanes(self) -> int:
@@ -59,6 +60,11 @@ class Job:
         measures = [m for m in (self.program.on_data, self.program.on_validation) if m]
         counts = [len(measure.traced.outputs) for measure in measures]
         return sum(counts), counts[-1]
+
+    @property
+    def first_start(self) -> Point:
+        """The start of the first lane, with no axis of lanes."""
+        return jax.tree.map(lambda leaf: leaf[0, ...], Point(*self.starts, self.hyper))
 
     def start_of(self, lanes: np.ndarray) -> Point:
         setting, seed = np.divmod(lanes, len(self.seeds))

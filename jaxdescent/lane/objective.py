@@ -66,10 +66,14 @@ class Objective:
     data_tree: Any  # None when there is no data
     dtype: Any  # of losses and metrics
 
+    def reads(self, name: str) -> bool:
+        """Whether the loss or a metric asks for this."""
+        functions = (self.loss, *self.metrics.values())
+        return any(name in requests(f, self.data_tree is not None) for f in functions)
+
     @property
     def wants_key(self) -> bool:
-        functions = (self.loss, *self.metrics.values())
-        return any("key" in requests(f, self.data_tree is not None) for f in functions)
+        return self.reads("key")
 
     def _call(
         self, function: Any, name: str, point: Point, batch: Leaves, key: Any, training: bool

@@ -21,7 +21,7 @@ def run_pure(job: Job) -> Outcome:
     seed = jnp.asarray(job.seeds[0]).astype(jnp.uint32)
     data, validation = jax.tree.map(jnp.asarray, (job.data.whole(), job.validation.whole()))
     shared = Shared(program, data, validation, seed)
-    start = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), Point(*job.starts, job.hyper))
+    start = jax.tree.map(jnp.asarray, job.first_start)
     lane = first_lane(start, program.init(start), job.score_dtype, program.patience is not None)
     table = timeline.segments(0, timeline.steps)
     form = Form(

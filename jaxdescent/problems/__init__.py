@@ -23,7 +23,8 @@ def find(name: str) -> dict[str, Any]:
     path = Path(file).expanduser()
     if not path.is_file():
         raise ValueError(
-            f"PROBLEM is {name!r}; give one of {', '.join(READY)}, or file.py:name for a file that exists"
+            f"PROBLEM is {name!r}; give one of {', '.join(READY)}, "
+            "or file.py:name for a file that exists"
         )
     sys.path.insert(
         0, str(path.resolve().parent)

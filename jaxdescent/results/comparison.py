@@ -152,7 +152,7 @@ class Comparison:
             for s in standings
         ]
         seeds = max((len(final.seeds) for final in self.finals.values()), default=0)
-        title = f"Comparison of {len(standings)} variants, each tuned, then scored on {seeds} fresh seeds"
+        title = f"Comparison of {len(standings)} tuned variants, scored on {seeds} fresh seeds"
         headers = ["rank", "variant", "rate", f"{self.select} (95%)", "steps", "seconds", "decades"]
         return Table(title, headers, rows, self._notes(standings))
 

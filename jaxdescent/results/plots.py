@@ -19,7 +19,7 @@ MOST_CURVES = 32
 
 
 def _text(text: Any) -> Any:
-    """As it was written: matplotlib reads `$` as mathematics, and hides labels that start with `_`."""
+    """As written: matplotlib reads `$` as mathematics, and hides labels that start with `_`."""
     if text is None:
         return None
     return " " * str(text).startswith("_") + str(text).replace("$", r"\$")

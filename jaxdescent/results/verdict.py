@@ -31,7 +31,7 @@ class Verdict:
 
     @property
     def predicted_limit(self) -> float:
-        """2 / (the Hessian's largest eigenvalue) at the start: where plain descent turns unstable."""
+        """2 / (the Hessian's top eigenvalue) at the start: where plain descent turns unstable."""
         return self._limit()
 
     def lines(self) -> list[str]:
@@ -179,9 +179,8 @@ def judge(sweep: "Sweep") -> Verdict:
     chosen = zip(sweep.grid.items(), sweep.best_index[1:-1], strict=True)
     settings = "".join(f", {name}={shown(values[i])}" for (name, values), i in chosen)
     noise = f" ± {half_width(merit[best]):.2g} (95%, {seeds} seeds)" if seeds > 1 else ""
-    findings = [
-        f"Best rate: {rates[best]:.3g}{settings}, with {sweep.select} {sign * means[best]:.4g}{noise}."
-    ]
+    score = f"{sweep.select} {sign * means[best]:.4g}{noise}"
+    findings = [f"Best rate: {rates[best]:.3g}{settings}, with {score}."]
     if seeds > 1:
         findings.append(f"Within seed noise of it: {_span(rates[good])}.")
     kinds = [

@@ -1,4 +1,4 @@
-"""Programs that every emitter must run as XLA does. Each is `f(x, shared) -> arrays` for one lane."""
+"""Programs that every emitter must run as XLA does. Each is `f(x, shared)` for one lane."""
 
 import jax
 import jax.numpy as jnp

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import chex
@@ -207,7 +208,9 @@ def test_the_xla_path_of_a_gpu_fixes_its_counts_and_reads_one_chunk_late(
         forms.append(chunk.result().form)
         assert tile.unread is not None
 
-    monkeypatch.setattr(plan.Plan, "on_accelerator", True)
+    monkeypatch.setattr(
+        loop, "make_plan", lambda *a: replace(plan.make_plan(*a), on_accelerator=True)
+    )
     monkeypatch.setattr(choice, "GPU_TUNING", choice.Tuning(unroll))
     monkeypatch.setattr(wave.Waves, "_advance", spying)
     chex.assert_trees_all_close(

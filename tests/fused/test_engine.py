@@ -73,7 +73,7 @@ def test_an_unsupported_operation_goes_to_xla_or_is_named():
     }
     result = jd.sweep(**call)
     assert result.engine == "xla" and "sort" in result.engine_reason
-    with pytest.raises(ValueError, match="engine is 'fused'.*sort"):
+    with pytest.raises(ValueError, match=r"engine is 'fused'.*sort"):
         jd.sweep(**call, engine="fused")
 
 

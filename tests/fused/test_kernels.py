@@ -78,6 +78,15 @@ def test_random_programs_of_awkward_shapes(rows, columns, recipe, pack):
     assert_matches_xla(run_fused(program, lanes, shared, pack), program, lanes, shared)
 
 
+@pytest.mark.parametrize("depth", [205, 256, 257, 700])
+def test_deep_matmuls_go_in_panels(depth):
+    def program(x, shared):
+        return shared @ x / depth**0.5, (x.T[:, None] + x.T[None]).max(-1)
+
+    lanes, shared = normal(8, depth, 7), normal(13, depth)
+    assert_matches_xla(run_fused(program, lanes, shared), program, lanes, shared)
+
+
 def test_dividing_by_a_shared_divisor_keeps_the_whole_range():
     with np.errstate(all="ignore"):
         expected = ODD[:, None] / ODD

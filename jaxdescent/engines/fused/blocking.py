@@ -124,14 +124,15 @@ def _blocked(nest: Nest, registers: int) -> list[Nest]:
     if others or depth.extent <= 1.6 * PANEL_DEPTH or len(nest.axes) < 2:
         return [_jammed(nest, order, factors)]
     # A deep matmul goes a panel at a time, which stays in the cache. The first takes the odd part.
-    panel = variable((depth.extent - 1) // PANEL_DEPTH)
-    lead = depth.extent - panel.extent * PANEL_DEPTH
+    panels = (depth.extent - 1) // PANEL_DEPTH
+    panel, lead = variable(panels), depth.extent - panels * PANEL_DEPTH
     first = store._replace(value=_over(store.value, ZERO, lead))
     rest = store._replace(
         value=_over(store.value, panel * PANEL_DEPTH + lead, PANEL_DEPTH), combiner=combiner
     )
     opening, adding = (_jammed(Nest(nest.axes, (s,)), order, factors) for s in (first, rest))
-    return [opening, Nest((panel, *adding.axes), adding.stores, 1 + len(adding.axes))]
+    axes = adding.axes if panel is ZERO else (panel, *adding.axes)
+    return [opening, Nest(axes, adding.stores, len(axes))]
 
 
 def block_reductions(body: Block, registers: int) -> Block:

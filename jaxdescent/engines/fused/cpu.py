@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from jaxdescent.engines.base import Kernel, UnsupportedError, Work
-from jaxdescent.engines.cache import COMPILERS, cached
+from jaxdescent.engines.cache import cached, in_background
 from jaxdescent.engines.fused.blocking import block_reductions
 from jaxdescent.engines.fused.llvm import ALIGNMENT, ARCHITECTURES, emit_llvm
 from jaxdescent.engines.fused.loops import Routine
@@ -100,7 +100,7 @@ def compile_packs(function: Callable[[Any, Any], Any], lane: Any, inputs: Any, p
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
         return signature(code.get_function_address("kernel")), code  # `code` owns the memory
 
-    loading = COMPILERS.submit(load_code)
+    loading = in_background(load_code)
 
     def kernel(tile: Any, inputs: Any) -> Any:
         given = [np.asarray(leaf, order="C") for leaf in jax.tree.leaves((tile, inputs))]

@@ -7,6 +7,7 @@ that fills such buffers can move down, and they touch no other.
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import TypeGuard
 
 from jaxdescent.engines.base import UnsupportedError
 from jaxdescent.engines.fused.expressions import Expr, rewriter, substitute, walk
@@ -15,6 +16,7 @@ from jaxdescent.engines.fused.loops import (
     Buffer,
     Loop,
     Nest,
+    Store,
     is_varying,
     map_blocks,
     nests,
@@ -33,7 +35,7 @@ def mark_varying(body: Block) -> None:
         raise UnsupportedError("while with a condition that differs between runs")
 
 
-def _spreads(store) -> bool:  # type: ignore[no-untyped-def]
+def _spreads(store: Store) -> bool:
     store.buffer.varying = store.buffer.varying or is_varying(*store.exprs)
     return store.buffer.varying
 
@@ -127,21 +129,20 @@ def fuse(body: Block) -> Block:
     """Merge a nest into the first one that reads it, if that reads it point for point."""
     once = _written_once(body)
 
-    def is_plain(statement: Nest | Loop) -> bool:
-        if isinstance(statement, Loop) or not statement.axes:
+    def is_plain(statement: Nest | Loop | None) -> TypeGuard[Nest]:
+        if not isinstance(statement, Nest) or not statement.axes:
             return False
         return statement.fills and statement.writes <= once and not statement.reductions
 
     def fuse_block(block: Block) -> Block:
         later = Block()
         for statement in reversed(block):
-            readers = (n for n, other in enumerate(later) if other.reads & statement.writes)
-            place = next(readers, None) if is_plain(statement) else None
-            if place is not None and is_plain(later[place]):
-                if joined := _joined(statement, later[place]):  # type: ignore[arg-type]
-                    later[place] = joined
-                    continue
-            later.insert(0, statement)
+            readers = (other for other in later if other.reads & statement.writes)
+            reader = next(readers, None) if is_plain(statement) else None
+            if is_plain(statement) and is_plain(reader) and (joined := _joined(statement, reader)):
+                later[later.index(reader)] = joined
+            else:
+                later.insert(0, statement)
         return later
 
     return map_blocks(fuse_block, body)

@@ -370,10 +370,11 @@ class _Llvm(Emitter[Value]):
         names = [self.pointers[buffer] for buffer in self.routine.parameters]
         addresses = []
         for n, buffer in enumerate(self.routine.parameters):
+            stride = buffer.varying * buffer.size * self._element_bytes(buffer)
             addresses += [
                 f"%entry{n} = getelementptr ptr, ptr %table, i64 {n}",
                 f"%base{n} = load ptr, ptr %entry{n}",
-                f"%skip{n} = mul i64 %pack, {buffer.varying * buffer.size * self._element_bytes(buffer)}",
+                f"%skip{n} = mul i64 %pack, {stride}",
                 f"%p{n} = getelementptr i8, ptr %base{n}, i64 %skip{n}",
             ]
         signature = ", ".join(f"ptr noalias {name}" for name in ["%arena", *names])

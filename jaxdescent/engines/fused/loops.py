@@ -29,7 +29,7 @@ class Buffer:
 
     @property
     def axes(self) -> tuple[Expr, ...]:
-        """Loop variables over it. Buffers of one shape have the same ones, so their nests line up."""
+        """Its loop variables. Buffers of one shape share them, so their nests line up."""
         return tuple(variable(extent, f"i{axis}") for axis, extent in enumerate(self.shape))
 
     def load(self, index: Index) -> Expr:
