@@ -100,7 +100,7 @@ def _as_json(result: jd.Sweep | jd.Comparison, test: dict[str, float]) -> str:
         document = {"select": result.select, "target": result.target, "variants": rows}
     else:
         verdict = result.verdict
-        names = ("best_rate", "near_best", "diverges_from", "regimes", "advice")
+        names: tuple[str, ...] = ("best_rate", "near_best", "diverges_from", "regimes", "advice")
         document = {name: getattr(verdict, name) for name in names} | {
             "flags": sorted(verdict.flags)
         }

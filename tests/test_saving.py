@@ -149,4 +149,4 @@ def test_files_of_format_version_1_open():
         1.5, np.array([2.0])
     )
     assert sweep.best.settings == {"momentum": 0.5} and sweep.verdict.predicted_limit == 2
-    assert table.ranks == {"sgd": 1, "adam": 2} and len(table.sweeps["adam"]) == 8
+    assert table.ranks == {"sgd": 1, "adam": 2} and len(table.sweeps["adam"]) == 16

@@ -60,7 +60,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
         raise TypeError(f"{name} is {value!r}; give a whole number, {least} or more")
     if not math.isfinite(value) or value != math.floor(value) or value < least:
         raise ValueError(f"{name} is {value!r}; give a whole number, {least} or more")
-    return math.floor(value)
+    return value if isinstance(value, int) else int(float(value))
 
 
 def one_of(name: str, value: Any, choices: Collection[Any], otherwise: str = "") -> Any:

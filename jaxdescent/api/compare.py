@@ -40,8 +40,8 @@ def _variants(optimizers: Any, batch_sizes: Any, training: Mapping[str, Any]) ->
     if optimizers is None:
         one = training.get("optimizer")
         optimizers = RULES if one is None else {getattr(one, "__name__", str(one)): one}
-    sizes = [training.get("batch_size")] if batch_sizes is None else batch_sizes
-    if not np.iterable(sizes) or not len(sizes):
+    sizes: Any = [training.get("batch_size")] if batch_sizes is None else batch_sizes
+    if not np.iterable(sizes) or not (sizes := list(sizes)):
         raise ValueError(f"batch_sizes is {sizes!r}; give a list such as [None, 32, 1]")
     return {
         name + ("" if len(sizes) == 1 else f", batch {'all' if size is None else size}"): {

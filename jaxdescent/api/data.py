@@ -26,7 +26,7 @@ def _array(leaf: Any, name: str) -> Any:
     if isinstance(leaf, jax.Array):
         array: Any = leaf
     elif isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
-        array = leaf.astype(np.result_type(leaf.dtype, np.float32)).filled(np.nan)
+        array = np.ma.filled(leaf.astype(np.result_type(leaf.dtype, np.float32)), np.nan)
     else:
         try:
             array = np.asarray(leaf)

@@ -20,10 +20,10 @@ def read_grid(grid: Any) -> dict[str, list[Any]]:
     if not isinstance(grid, Mapping | None):
         raise TypeError(f"grid is {grid!r}; give a dict such as {{'b1': [0.8, 0.9]}}")
     axes = {}
-    for name, values in (grid or {}).items():
-        if isinstance(values, str) or not np.iterable(values) or not len(values):
+    for name, given in (grid or {}).items():
+        values = given.tolist() if hasattr(given, "tolist") else given
+        if isinstance(values, str) or not np.iterable(values) or not (values := list(values)):
             raise ValueError(f"grid[{name!r}] is {values!r}; give a list of one or more values")
-        values = values.tolist() if hasattr(values, "tolist") else values
         axes[name] = [
             v.item() if isinstance(v, np.generic | jax.Array) and not v.shape else v for v in values
         ]

@@ -65,8 +65,8 @@ class Study:
     def again(
         self, seeds: Any, grid: Mapping[str, list[Any]], changes: Mapping[str, Any]
     ) -> "Study":
-        *problem, given = self._call
-        return Study(*problem, {**given, "seed": None, **changes}, seeds, grid)
+        loss, params, data, given = self._call
+        return Study(loss, params, data, {**given, "seed": None, **changes}, seeds, grid)
 
     def start_scores(self) -> dict[str, float]:
         """The loss and the metrics of the params as they are."""

@@ -51,7 +51,7 @@ def _bracket(tried: Sweep) -> tuple[float, float, float]:
 
 def _refined(tried: Sweep, left: int) -> np.ndarray:
     low, middle, high = _bracket(tried)
-    count = left if high - low <= _NARROW or left < 8 else left // 2
+    count = left if high - low <= _NARROW or left < 4 else left // 2
     below = round(count * (middle - low) / (high - low))
     sides = np.linspace(low, middle, below + 2), np.linspace(middle, high, count - below + 2)
     return 10.0 ** np.concatenate([side[1:-1] for side in sides])

@@ -82,7 +82,7 @@ def _identity(job: Job, place: Place, keep_all: bool) -> list[dict[str, str]]:
     return [
         values,
         code,
-        {"metrics": _of_code(program.on_data.traced, validation and validation.traced)},
+        {"metrics": _of_code(program.on_data.traced, validation.traced if validation else None)},
     ]
 
 

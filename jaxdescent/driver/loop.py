@@ -110,7 +110,8 @@ def run_job(job: Job, options: Options) -> Report:
     machine, refusal = options.machine, ""
     refuse_if_too_large(job, job.lanes, options.keep_all, machine.host_memory)
     shared, ledger = shared_inputs(job), Ledger(job, options.keep_all)
-    checkpoint = options.checkpoint and Checkpoint(options.checkpoint, job, options.keep_all)
+    place = options.checkpoint
+    checkpoint = Checkpoint(place, job, options.keep_all) if place else None
     with _progress_bar(job, options.progress) as bar, checkpoint or nullcontext():
         while True:
             waves, interrupted = None, False

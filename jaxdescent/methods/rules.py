@@ -4,7 +4,7 @@ In the equations, g is the gradient, lr the learning rate and t the step, from 1
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-Optimizer = optax.GradientTransformation
-Rate = optax.ScalarOrSchedule
+Optimizer: TypeAlias = optax.GradientTransformation
+Rate: TypeAlias = optax.ScalarOrSchedule
 
 
 class RuleState(NamedTuple):
@@ -48,7 +48,7 @@ def _lift(
         )
         return directions, RuleState(steps, tuple(updated))
 
-    return Optimizer(init, update)  # type: ignore[arg-type]
+    return Optimizer(init, update)
 
 
 def _square(g: Array) -> Array:

@@ -92,7 +92,7 @@ class Decoder:
     def __call__(self, code: Any) -> Any:
         match code:
             case {"key": name, "impl": impl}:
-                return jax.random.wrap_key_data(self.arrays[name], impl=impl)
+                return jax.random.wrap_key_data(to_device(self.arrays[name]), impl=impl)
             case {"jax": name}:
                 return to_device(self.arrays[name])
             case {"numpy": name}:

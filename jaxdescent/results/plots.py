@@ -31,7 +31,8 @@ def _draw(drawers: dict[str, Callable[[Any], None]], kind: str, ax: Any) -> Any:
     ax = ax or plt.subplots(layout="constrained")[1]
     drawers[kind](ax)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small")
+        # Finding the best place would look at every cell of a heat map.
+        ax.legend(fontsize="small", loc="upper left" if kind == "heatmap" else "best")
     return ax
 
 
@@ -42,7 +43,7 @@ def _is_wide(values: np.ndarray) -> bool:
 
 
 def _scale_y(ax: Any) -> None:
-    values = np.concatenate([np.ravel(line.get_ydata()) for line in ax.lines] or [[]])
+    values = np.concatenate([np.zeros(0), *(np.ravel(line.get_ydata()) for line in ax.lines)])
     ax.set_yscale("log" if _is_wide(values.astype(float)) else "linear")
 
 
@@ -207,7 +208,7 @@ def _paths(ax: Any, runs: Sequence[tuple[Run, Any]], label: str | None, f: Any) 
     low, high = seen.min(axis=0), seen.max(axis=0)
     margin = 0.25 * np.where(high > low, high - low, 1)
     low, high = low - margin, high + margin
-    if ax.lines:  # keep the earlier paths in view, and redraw the ground under them all
+    if not ax.get_autoscalex_on():  # keep what is in view there, and redraw the ground
         limits = np.array([ax.get_xlim(), ax.get_ylim()])[: len(low)]
         low, high = np.minimum(low, limits[:, 0]), np.maximum(high, limits[:, 1])
         for ground in ax.findobj(lambda artist: artist.get_gid() == "ground"):

@@ -79,7 +79,7 @@ class Sweep:
     def best_index(self) -> tuple[int, ...] | None:
         """The best seed of the setting with the best mean; None if no setting can win."""
         means = self.merit.mean(axis=-1)
-        ties = np.flatnonzero(means == means.min()) if means.min() < np.inf else []
+        ties = np.flatnonzero((means == means.min()) & (means < np.inf))
         if not len(ties):
             return None
         # Accuracies often tie. The loss breaks the tie, among the settings whose params are held.
@@ -132,7 +132,7 @@ class Sweep:
         scores = [self.along_rates(values) for values in self.scores.values()]
         status = self.along_rates(self.outcome.status.reshape(self.shape))
         rows = []
-        for place in sorted({*spread.tolist(), best} - {None}):
+        for place in sorted({*spread.tolist(), best or 0}):
             codes, counts = np.unique(status[place], return_counts=True)
             words = [
                 Status(code).name.lower() if len(codes) == 1 else f"{n} {Status(code).name.lower()}"
@@ -156,7 +156,11 @@ class Sweep:
         """A row for each run."""
         import pandas as pd
 
-        axes = {"learning_rate": self.learning_rates, **self.grid, "seed": self.seeds}
+        axes: dict[str, Any] = {
+            "learning_rate": self.learning_rates,
+            **self.grid,
+            "seed": self.seeds,
+        }
         places = np.indices(self.shape).reshape(len(axes), -1)
         columns = [
             pd.Series(list(v)).to_numpy()[p] for v, p in zip(axes.values(), places, strict=True)

@@ -114,7 +114,9 @@ def padded(x: Value, shape: Sequence[int], filler: Expr, *paddings: Sequence[int
 
 def _pad(node: Node, index: Index, x: Value, filler: Value) -> Expr:
     names = "edge_padding_low", "edge_padding_high", "interior_padding"
-    return padded(x, node.operands[0].shape, filler(()), *map(node.attributes.get, names))(index)
+    return padded(x, node.operands[0].shape, filler(()), *(node.attributes[n] for n in names))(
+        index
+    )
 
 
 def _starts(node: Node, batch: Index, indices: Value, targets: Sequence[int]) -> dict[int, Expr]:

@@ -344,8 +344,8 @@ class _Llvm(Emitter[Value]):
                 (s, self._offset(s.buffer, s.at), self.value(s.value), self.value(s.when))
                 for s in nest.stores
             ]
-            for parts in ready:
-                self._store(*parts)
+            for store, offset, value, when in ready:
+                self._store(store, offset, value, when)
 
         self.begin_nest(nest)
         self.loops(nest.axes, nest.exprs, stores)

@@ -1,7 +1,7 @@
 """Turns a tensor program into loops: one nest for each operation, for the passes to improve."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -106,7 +106,7 @@ def _case(node: Node, index: Index, which: Value, *branches: Value) -> Expr:
     return result
 
 
-_COMPUTED = indexing.SELECTIONS | {
+_COMPUTED: dict[str, Callable[..., Expr]] = indexing.SELECTIONS | {
     "reduce": _reduce,
     "reduce_window": _reduce_window,
     "position": _position,

@@ -31,7 +31,7 @@ _FORMATS = {"float32": ("int32", 23, 127), "float64": ("int64", 52, 1023)}
 @functools.cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     series = Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return series.convert(kind=Polynomial).coef.tolist()
+    return series.convert(kind=Polynomial).coef.astype(float).tolist()
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
