@@ -159,3 +159,34 @@ def test_gradient_through_a_closure_and_the_start():
         return descend(lambda w: q(w - goal), start, steps=2).params
 
     assert jax.grad(end, (0, 1))(1.0, 3.0) == (0.25, 0.75)
+
+
+def test_a_loss_may_close_over_a_key():
+    key = jax.random.key(7)
+    result = jd.sweep(
+        lambda w: q(w - jax.random.uniform(key)),
+        0.0,
+        optimizer="sgd",
+        learning_rates=np.ones(8),
+        steps=1,
+    )
+    assert result.best.params == jax.random.uniform(key)
+
+
+def test_the_seed_can_be_mapped_over():
+    def loss_of(seed):
+        return jd.fit(
+            line_loss, *regression(), learning_rate=0.1, batch_size=5, epochs=1, seed=seed
+        ).loss
+
+    np.testing.assert_allclose(
+        jax.vmap(loss_of)(jnp.arange(2)), [loss_of(0), loss_of(1)], rtol=1e-5
+    )
+
+
+def test_strict_promotion_rules_are_no_obstacle():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        run = jd.fit(
+            distance, 0.0, np.ones(5, "f"), optimizer=jd.sgd(0.5), batch_size=2, epochs=1, tol=1e-9
+        )
+    assert run.params == 0.875

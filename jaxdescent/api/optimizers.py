@@ -12,7 +12,7 @@ import optax
 from jaxdescent.api.arguments import non_negative, one_of
 from jaxdescent.engines.cache import cached
 from jaxdescent.lane.descent import apply_optimizer, evaluation_params, states_of_type
-from jaxdescent.lane.layout import is_key, raw_bits
+from jaxdescent.lane.keys import from_bits, key_impl, raw_bits
 from jaxdescent.lane.objective import Objective, keywords
 from jaxdescent.lane.state import Leaves, Point
 from jaxdescent.lane.traced import Traced, is_transformed, trace, trace_each
@@ -136,7 +136,7 @@ def _trace_optimizer(
                 "batch; use an optimizer without differential privacy"
             )
         leaves, seen["tree"] = jax.tree.flatten(state)
-        seen["keys"] = [jax.random.key_impl(leaf) if is_key(leaf) else None for leaf in leaves]
+        seen["keys"] = list(map(key_impl, leaves))
         seen["settles"] = states_of_type(state, optax.contrib.ScheduleFreeState) != []
         return like_steady(leaves)
 
@@ -146,9 +146,7 @@ def _trace_optimizer(
         return [jnp.broadcast_to(x.astype(like.dtype), like.shape) for x, like in pairs]
 
     def unflatten(opt_state: Leaves) -> Any:
-        pairs = zip(opt_state, seen["keys"], strict=True)
-        wrap = jax.random.wrap_key_data
-        return seen["tree"].unflatten([wrap(x, impl=impl) if impl else x for x, impl in pairs])
+        return seen["tree"].unflatten(map(from_bits, opt_state, seen["keys"]))
 
     def update(point: Point, opt_state: Leaves, value: Any, grads: Leaves, *rest: Any) -> Any:
         factor, inputs = rest

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxdescent.api.data import is_typed_out
 from jaxdescent.lane.frameworks import is_equinox, unpack
-from jaxdescent.lane.layout import Layout, Slot, is_key, path_names, raw_bits
+from jaxdescent.lane.keys import key_impl, raw_bits
+from jaxdescent.lane.layout import Layout, Slot, path_names
 from jaxdescent.lane.rows import narrow
 from jaxdescent.lane.state import Leaves
 from jaxdescent.lane.traced import array_digest, is_transformed
@@ -36,7 +37,7 @@ Reads = Callable[[Start], list[bool]]
 
 
 def _kind(leaf: Any) -> str:
-    if is_key(leaf) or not isinstance(leaf, (*_ARRAY, numbers.Number)):
+    if key_impl(leaf) or not isinstance(leaf, (*_ARRAY, numbers.Number)):
         return "other"
     dtype = leaf.dtype if isinstance(leaf, _ARRAY) else np.dtype(type(leaf))
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -111,8 +112,7 @@ def _split(models: Sequence[Any], state: Any, trained: set[int]) -> Start:
             # Small updates are lost in half precision, so the optimizer works on float32 copies.
             params.append(stacked.astype(np.float32) if stacked.dtype.itemsize < 4 else stacked)
         elif numeric and (path[0].idx > 0 or not _same(values)):
-            impl = str(jax.random.key_impl(leaf)) if is_key(leaf) else None  # type: ignore[arg-type]
-            slots.append(Slot("carried", len(carried), key_impl=impl))
+            slots.append(Slot("carried", len(carried), key_impl=key_impl(leaf)))
             carried.append(_stack(values, name))
         else:
             slots.append(Slot("constant", value=leaf))
@@ -182,7 +182,8 @@ def read_start(params: Any, state: Any, trainable: Any, seeds: Any, reads: Reads
         models = [params]
     models = [np.asarray(model) if hasattr(model, "to_numpy") else model for model in models]
     start = split_start(models, state, trainable, reads)
-    if is_typed_out(models[0]) and trainable is None:
+    all_numbers = all(isinstance(leaf, numbers.Number) for leaf in jax.tree.leaves(models[0]))
+    if all_numbers and is_typed_out(models[0]) and trainable is None:
         try:
             reads(start)
         except (TypeError, AttributeError):  # the loss treats [1, 3] as the vector it looks like

@@ -125,10 +125,9 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
     if fused.pack * (lane_bytes(job) + cost.peak_bytes) > FUSED_PACK_BYTES:
         return xla, "the model is too large to stay in the cache"
     with_xla, with_fused = (_job_seconds(job, engine, machine) for engine in (xla, fused))
-    building = cost.operations * COMPILE_SECONDS if cost.operations > FUSED_OPERATIONS else 0
-    if with_xla < building + with_fused * (building > 0) or (
-        job.lanes < 8 and with_xla < BRIEF_SECONDS
-    ):
+    is_slow_to_build = cost.operations > FUSED_OPERATIONS
+    repays = with_xla - with_fused > cost.operations * COMPILE_SECONDS
+    if (is_slow_to_build and not repays) or (job.lanes < 8 and with_xla < BRIEF_SECONDS):
         return xla, "the job is too short to repay building a kernel"
     if with_fused > with_xla:
         return xla, "there are too few lanes to fill the vectors of a model this large"

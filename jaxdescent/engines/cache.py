@@ -62,7 +62,9 @@ def lower_flat(function: Callable[..., Any], args: Any, **jit_options: Any) -> t
         return jax.tree.leaves(result)
 
     lists = [jax.tree.leaves(arg) for arg in shape_of(args)]
-    return jax.jit(flat, **jit_options).lower(*lists), result_tree[0]
+    # The caller's code was traced under the caller's rules; ours is written for the usual ones.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return jax.jit(flat, **jit_options).lower(*lists), result_tree[0]
 
 
 def compile_in_background(

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from jaxdescent.lane.keys import from_bits, raw_bits
 from jaxdescent.lane.state import Leaves
 
 
@@ -38,22 +39,12 @@ class Slot:
             return self.value
         if self.role == "trained":
             return params[self.index].astype(self.dtype)
-        if self.key_impl:
-            return jax.random.wrap_key_data(state[self.index], impl=self.key_impl)
-        return state[self.index]
+        return from_bits(state[self.index], self.key_impl)
 
 
 def path_names(path: Any) -> tuple[str, ...]:
     """A leaf's path, the same whether it leads through a dict or through an object."""
     return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
-
-
-def raw_bits(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
-
-
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 @dataclass(frozen=True, eq=False)

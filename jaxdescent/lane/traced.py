@@ -15,6 +15,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdescent.lane.keys import from_bits, key_impl, raw_bits
+
 # Derivative rules are opaque closures, fresh on each trace. Gradients are traced, so the digest
 # of the gradient's program covers what these rules do.
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
@@ -29,9 +31,7 @@ def shape_of(tree: Any) -> Any:
 
 def array_digest(array: Any) -> str:
     """A digest of an array's type, shape and values."""
-    if hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    array = np.asarray(array)
+    array = np.asarray(raw_bits(array))
     content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return f"{array.dtype.str}{array.shape}{content.hexdigest()}"
 
@@ -110,6 +110,7 @@ class Code:
     shapes: tuple[tuple[int, ...], ...] = field(compare=False, repr=False)
     jaxpr: core.Jaxpr = field(compare=False, repr=False)
     outputs: Any = field(compare=False, repr=False)
+    key_impls: tuple[str | None, ...] = field(compare=False, repr=False)  # of what it closed over
 
 
 def _shapes(args: Any) -> tuple[tuple[int, ...], ...]:
@@ -127,7 +128,8 @@ class Traced:
     def __call__(self, *args: Any) -> Any:
         index = [code.shapes for code in self.codes].index(_shapes(args))
         code = self.codes[index]
-        results = jax.core.eval_jaxpr(code.jaxpr, self.closed_over[index], *jax.tree.leaves(args))
+        closed_over = list(map(from_bits, self.closed_over[index], code.key_impls))
+        results = jax.core.eval_jaxpr(code.jaxpr, closed_over, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(code.outputs), results)
 
     @property
@@ -144,8 +146,10 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     digest, lasting = (
         hashlib.sha256(version.encode()).hexdigest() for version in (text, _IDENTITY.sub("", text))
     )
-    code = Code(digest, lasting, _shapes(args), closed.jaxpr, outputs)
-    return Traced((list(closed.consts),), (code,))
+    code = Code(
+        digest, lasting, _shapes(args), closed.jaxpr, outputs, tuple(map(key_impl, closed.consts))
+    )
+    return Traced((list(map(raw_bits, closed.consts)),), (code,))
 
 
 def joined(*traces: Traced) -> Traced:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.lane.layout import Slot, is_key
+from jaxdescent.lane.keys import from_bits, key_impl, raw_bits
+from jaxdescent.lane.layout import Slot
 from jaxdescent.results.run import to_device
 
 _LIBRARIES = {
@@ -42,11 +43,8 @@ class Encoder:
         return name
 
     def _leaf(self, value: Any) -> Any:
-        if is_key(value):
-            return {
-                "key": self._stored(jax.random.key_data(value)),
-                "impl": str(jax.random.key_impl(value)),
-            }
+        if impl := key_impl(value):
+            return {"key": self._stored(raw_bits(value)), "impl": impl}
         if isinstance(value, jax.Array):
             return {"jax": self._stored(value)}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSMm":
@@ -92,7 +90,7 @@ class Decoder:
     def __call__(self, code: Any) -> Any:
         match code:
             case {"key": name, "impl": impl}:
-                return jax.random.wrap_key_data(to_device(self.arrays[name]), impl=impl)
+                return from_bits(self.arrays[name], impl)
             case {"jax": name}:
                 return to_device(self.arrays[name])
             case {"numpy": name}:

@@ -17,7 +17,7 @@ from jaxdescent.engines.cache import cached, in_background
 from jaxdescent.engines.fused.blocking import block_reductions
 from jaxdescent.engines.fused.llvm import ALIGNMENT, ARCHITECTURES, emit_llvm
 from jaxdescent.engines.fused.loops import Routine
-from jaxdescent.engines.fused.pipeline import routine_of
+from jaxdescent.engines.fused.pipeline import failures_as_unsupported, routine_of
 from jaxdescent.lane.scan import alone
 
 
@@ -49,6 +49,7 @@ def this_processor() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
+@failures_as_unsupported()
 def optimized_module(
     routine: Routine, pack: int, processor: Processor
 ) -> tuple[Callable[[], Any], int]:
@@ -94,6 +95,7 @@ def compile_packs(function: Callable[[Any, Any], Any], lane: Any, inputs: Any, p
         (b.size * (pack if b.varying else 1), np.dtype(b.dtype), b.varying) for b in routine.inputs
     ]
 
+    @failures_as_unsupported()
     def load_code() -> tuple[Any, Any]:
         code = llvm.create_mcjit_compiler(*optimize())
         code.finalize_object()

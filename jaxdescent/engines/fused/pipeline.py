@@ -1,15 +1,28 @@
 """From a JAX function of one lane to an optimized `Routine`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 
+from jaxdescent.engines.base import UnsupportedError
 from jaxdescent.engines.cache import lower_flat
 from jaxdescent.engines.fused import fusion, reuse
 from jaxdescent.engines.fused.loops import Routine
 from jaxdescent.engines.fused.lowering import lower
 from jaxdescent.engines.fused.stablehlo import read_module
+
+
+@contextmanager
+def failures_as_unsupported() -> Iterator[None]:
+    """A fault in this compiler must not end a job that XLA can run. The reason reports it."""
+    try:
+        yield
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"this program: compiling it failed with {error!r}") from error
 
 
 def optimize(routine: Routine) -> Routine:
@@ -22,6 +35,8 @@ def optimize(routine: Routine) -> Routine:
 def routine_of(function: Callable[[Any, Any], Any], lane: Any, inputs: Any) -> tuple[Routine, Any]:
     """The routine for `function(lane, inputs)`, and the shapes of its results."""
     lowered, result_tree = lower_flat(function, (lane, inputs), keep_unused=True)
-    program = read_module(lowered.compiler_ir("stablehlo"))
+    with failures_as_unsupported():
+        program = read_module(lowered.compiler_ir("stablehlo"))
+        routine = optimize(lower(program, len(jax.tree.leaves(lane))))
     results = [jax.ShapeDtypeStruct(node.shape, node.dtype) for node in program.results]
-    return optimize(lower(program, len(jax.tree.leaves(lane)))), result_tree.unflatten(results)
+    return routine, result_tree.unflatten(results)
