@@ -33,8 +33,6 @@ class XlaEngine:
     @cached_property
     def _shardings(self) -> tuple[Any, Any]:
         """For lanes, and for what they share."""
-        if len(self.devices) == 1:
-            return (jax.sharding.SingleDeviceSharding(self.devices[0]),) * 2
         mesh = Mesh(np.array(self.devices), ("lanes",))
         return NamedSharding(mesh, PartitionSpec("lanes")), NamedSharding(mesh, PartitionSpec())
 

@@ -92,6 +92,7 @@ def functions(x, _):
     positive = jnp.abs(x) + 0.1
     others = [
         jnp.log(positive),
+        jnp.log2(positive),
         lax.rsqrt(positive),
         positive**x,
         x**3,

@@ -39,6 +39,8 @@ FUNCTIONS = {
         "erf",
         "erfc",
         "lgamma",
+        "log2",
+        "fma",
     ]
 }
 _PLAIN = ["add", "subtract", "multiply", "maximum", "minimum", "and", "or", "xor", "negate", "abs"]
@@ -82,6 +84,7 @@ def _shift(op: str, x: Expr, count: Expr) -> Expr:
 
 ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "not": lambda x: ~x,
+    "exp2": lambda x: x.like(2).apply("power", x),
     "square": lambda x: x * x,
     "rsqrt": lambda x: x.like(1) / x.apply("sqrt"),
     "logistic": lambda x: x.like(1) / ((-x).apply("exponential") + 1),

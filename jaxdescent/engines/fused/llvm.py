@@ -39,7 +39,9 @@ _INSTRUCTIONS = {
     **{c.upper(): (f"fcmp o{c}", f"icmp s{c}", f"icmp u{c}") for c in ("lt", "le", "gt", "ge")},
 }
 _INTRINSICS = {"abs": "fabs"} | {
-    op: name for op, name in FUNCTIONS.items() if name in ("sqrt", "floor", "ceil", "rint", "round")
+    op: name
+    for op, name in FUNCTIONS.items()
+    if name in ("sqrt", "floor", "ceil", "rint", "round", "fma")
 }
 # Denormals are slow, and XLA flushes them too. The caller's mode is put back on the way out.
 _FLUSHING = {
@@ -287,7 +289,7 @@ class _Llvm(Emitter[Value]):
         first, *others = (self.spread(arg, is_vector) for arg in args)
         if op in _INTRINSICS:
             suffix = f"v{self.width}" * is_vector + f"f{_bits(expr.dtype)}"
-            return self.call(f"llvm.{_INTRINSICS[op]}.{suffix}", first)
+            return self.call(f"llvm.{_INTRINSICS[op]}.{suffix}", first, *others)
         if op in ("select", "negate"):
             operands = ", ".join(map(self.typed, (first, *others)))
             return self.emit(
