@@ -155,16 +155,14 @@ def run(options):
             )
         )
         print(f"{'workload':30} engine  baseline     ours    warm    cold   peak")
-        report["rows"] = [
-            measure(
-                dataclasses.replace(w, lanes=w.lanes * options.rates_times),
-                options,
-                report["matmul_peak"],
-            )
-            for group in options.groups
-            for w in GROUPS.get(group, [])
-            if options.only in w.name
-        ]
+        report["rows"] = []
+        workloads = [w for group in options.groups for w in GROUPS.get(group, [])]
+        for workload in (w for w in workloads if options.only in w.name):
+            scaled = dataclasses.replace(workload, lanes=workload.lanes * options.rates_times)
+            try:
+                report["rows"].append(measure(scaled, options, report["matmul_peak"]))
+            except ImportError as error:  # Flax lags behind the newest JAX at times
+                print(f"{workload.name:30} not run: {error}")
         report["targets"] = summarize(report["rows"], options.engine)
         if "context" in options.groups and not options.only:
             report["context"] = context.run(options.engine)
