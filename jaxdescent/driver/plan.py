@@ -12,7 +12,7 @@ from jaxdescent.lane.timeline import ceil_div
 
 CHUNK_SECONDS = 0.25  # of one tile: short enough for Ctrl-C, long enough to hide the host
 BRIEFEST_CHUNK_SECONDS = 0.004  # below this, the host's share shows
-CPU_WAVE_BYTES = 2**27  # on the CPU, more lanes in flight than this gain nothing
+CPU_WAVE_BYTES = 2**26  # on the CPU, more lanes in flight than this gain nothing
 
 
 @dataclass(frozen=True)
