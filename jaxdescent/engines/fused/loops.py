@@ -152,7 +152,3 @@ def map_blocks(function: Callable[[Block], Block], block: Block) -> Block:
     return function(
         [Loop(s.flag, map_blocks(function, s.body)) if isinstance(s, Loop) else s for s in block]
     )
-
-
-def map_nests(function: Callable[[Nest], Nest], block: Block) -> Block:
-    return map_blocks(lambda part: [function(s) if isinstance(s, Nest) else s for s in part], block)
