@@ -18,8 +18,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# On a GPU, float32 matmuls would otherwise be rounded to 10 bits.
-jax.config.update("jax_default_matmul_precision", "highest")
+# On a GPU, the plain JAX that tests compare with would otherwise round its matmuls to 10 bits.
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,10 @@
 """Find out which learning rate and which optimizer to use."""
 
 import argparse
+import importlib
 import json
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,13 @@ import optax
 
 import jaxdescent as jd
 from jaxdescent import problems
+from jaxdescent.api.data import read_held_out
+from jaxdescent.api.grid import read_grid
 from jaxdescent.api.study import Study
+from jaxdescent.driver import archive
 from jaxdescent.methods.rules import RULES
 from jaxdescent.methods.schedules import SCHEDULES
+from jaxdescent.results import export
 
 _PASSED_ON = ("epochs", "steps", "seeds", "schedule", "engine", "checkpoint", "max_rates")
 
@@ -56,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--schedule", choices=SCHEDULES)
         add("--engine", choices=["auto", "xla", "fused"])
         add("--checkpoint", metavar="FOLDER", help="the same command again resumes from it")
-        add("--save", metavar="FILE", type=Path, default=None, help="for jaxdescent.load")
+        add("--save", metavar="FILE", type=Path, default=None, help="a .csv, or else for jd.load")
         add("--plot", metavar="FILE", type=Path, default=None, help="a .png, .svg or .pdf picture")
         add("--json", action="store_true", default=False, help="print JSON instead of a table")
     return parser
@@ -88,10 +94,41 @@ def _arguments(problem: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
     return arguments
 
 
-def _test_scores(best: jd.Run, arguments: dict[str, Any], rows: Any) -> dict[str, float]:
-    given = {"steps": 1, "state": best.state, "metrics": arguments.get("metrics")}
-    grid = {name: [value] for name, value in best.settings.items()}
-    return Study(arguments["loss"], best.params, rows, given, grid=grid).start_scores()
+def _scores(arguments: dict[str, Any], rows: Any, best: jd.Run | None) -> dict[str, float]:
+    """On these rows: of the best run, or with None, of the start."""
+    names = ("metrics", "state", "trainable", "batch_size", "eval_batch_size", "memory")
+    given = {name: arguments[name] for name in names if name in arguments} | {"steps": 1}
+    params, grid = arguments["params"], read_grid(arguments.get("grid"))
+    if best is not None:
+        params, grid = best.params, {name: [value] for name, value in best.settings.items()}
+        given["state"] = best.state
+    return Study(arguments["loss"], params, rows, given, grid=grid).start_scores()
+
+
+def _checked_test_rows(test: Any, arguments: dict[str, Any]) -> Any:
+    if arguments.get("data") is None:
+        raise ValueError("the problem has 'test' rows but no 'data'; give both, or neither")
+    rows = read_held_out(test, "test", arguments["data"])
+    test = rows.tree.unflatten(rows.leaves)
+    try:
+        rows.whole()
+        if not np.isfinite(loss := _scores(arguments, test, None)["loss"]):
+            raise ValueError(f"the loss at the start is {loss}")
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"the problem's 'test' rows cannot be scored ({error}); give them the shapes and "
+            "labels of 'data', with nothing missing"
+        ) from None
+    return test
+
+
+def _recommended(result: jd.Sweep) -> jd.Run:
+    """The best seed at the verdict's rate, which is not `best`'s if that is a lone dip."""
+    assert result.best_index is not None
+    place = result.learning_rates.tolist().index(result.verdict.best_rate)
+    setting = (place, *result.best_index[1:-1])
+    run = result[(*setting, int(np.argmin(result.merit[setting])))]
+    return result.best if run.params is None else run
 
 
 def _as_json(result: jd.Sweep | jd.Comparison, test: dict[str, float]) -> str:
@@ -121,19 +158,29 @@ def _run(flags: dict[str, Any]) -> int:
                 f"--plot is {str(flags['plot'])!r}; give a name ending in .png, .svg or .pdf"
             )
         flags["plot"].parent.mkdir(parents=True, exist_ok=True)
+    as_table = flags["save"] and flags["save"].suffix.lower() == ".csv"
+    if as_table:
+        importlib.import_module("pandas")
+    if flags["save"]:
+        (export if as_table else archive).refuse_to_replace_others(flags["save"])
+        flags["save"].parent.mkdir(parents=True, exist_ok=True)
     arguments = _arguments(problems.find(flags["problem"]), flags)
     test_rows, test = arguments.pop("test", None), {}
+    if test_rows is not None:
+        test_rows = _checked_test_rows(test_rows, arguments)
     result = getattr(jd, flags["command"])(**arguments)
     has_best = (
         bool(result.finals) if isinstance(result, jd.Comparison) else result.best_index is not None
     )
     if isinstance(result, jd.Sweep) and has_best and test_rows is not None:
-        test = _test_scores(result.best, arguments, test_rows)
+        test = _scores(arguments, test_rows, _recommended(result))
     print(_as_json(result, test) if flags["json"] else result)
     if test and not flags["json"]:
         scores = ", ".join(f"{name} {value:.4g}" for name, value in test.items())
         print(f"On held-out test rows, which chose nothing: {scores}.")
-    if flags["save"]:
+    if as_table:
+        export.write_csv(result.to_dataframe(), flags["save"])
+    elif flags["save"]:
         result.save(flags["save"])
     if flags["plot"]:
         result.plot(ax=figure.subplots())
@@ -141,16 +188,24 @@ def _run(flags: dict[str, Any]) -> int:
     return 0 if has_best else 1
 
 
+def _described(error: BaseException, problem: str) -> str:
+    """With the place in the problem's own file, if it was raised there."""
+    if isinstance(error, ModuleNotFoundError) and error.name in ("sklearn", "matplotlib", "pandas"):
+        return f"{error}; install jaxdescent's `demo` extra"
+    file = Path(problem.rpartition(":")[0]).expanduser()
+    own = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) == file]
+    if own:
+        return f"{file}, line {own[-1].lineno}: {type(error).__name__}: {error}"
+    is_ours = isinstance(error, ValueError | TypeError | OSError | MemoryError | RuntimeError)
+    return str(error) if is_ours else f"{type(error).__name__}: {error}"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     flags = vars(_parser().parse_args(argv))
     try:
         return _run(flags)
-    except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
-        print(f"jaxdescent: error: {error}", file=sys.stderr)
-        return 2
-    except ModuleNotFoundError as error:
-        hint = "; install jaxdescent's `demo` extra" * (error.name in ("sklearn", "matplotlib"))
-        print(f"jaxdescent: error: {error}{hint}", file=sys.stderr)
+    except (Exception, SystemExit) as error:  # the problem's own code can raise anything
+        print(f"jaxdescent: error: {_described(error, flags['problem'])}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 import jaxdescent as jd
-from tests.common import compilations, distance, line_loss, regression
+from tests.common import compilations, descend, distance, line_loss, q, regression
 
 PARAMS, (X, y) = regression(rows=5)
+FRAME = pd.DataFrame(X, columns=list("xyz"))
 GOOD = {"loss": line_loss, "params": PARAMS, "data": (X, y), "learning_rate": 0.1, "epochs": 1}
 BAD = [
     ({"data": (X, y[:4])}, r"data\[0\] has 5 rows but data\[1\] has 4"),
@@ -47,6 +48,20 @@ BAD = [
     ({"metrics": {"m": line_loss}, "select": "m"}, "mode is not given"),
     ({"state": 0}, "loss has no `state` parameter"),
     ({"trainable": {"w": True}}, "trainable gives .* for the param 'b'"),
+    ({"eval_batch_size": 0}, "eval_batch_size is 0"),
+    ({"data": (X, 1.7e9 + np.arange(5.0))}, r"data\[1\] runs from 1700000000.0.*float32"),
+    ({"data": (X + np.array([0, 1e9, 0]), y)}, r"column 1 of data\[0\] runs from"),
+    (
+        {"validation": (FRAME.astype(float).assign(z=1e9 + y.astype(float)), y)},
+        "column 'z' of valid",
+    ),
+    ({"data": (X * np.float64(1e-50), y)}, r"column 0 of data\[0\]"),
+    ({"data": (FRAME, y), "validation": (FRAME.rename(columns=str.upper), y)}, "columns.*'X'.*'x'"),
+    ({"params": {"w": np.array([0, 0, 0]), "b": np.zeros(())}}, r"params\['w'\].*`trainable`"),
+    ({"optimizer": optax.lookahead}, "optax's lookahead, which takes no learning rate"),
+    ({"optimizer": optax.scale_by_adam}, "scale_by_adam, which takes no learning rate"),
+    ({"optimizer": lambda rate: optax.lookahead(optax.sgd(rate), 5, 0.5)}, "optax.lookahead"),
+    ({"learning_rates": [0.1]}, "learning_rates.*jd.sweep"),
     ({"batchsize": 2}, "unknown argument batchsize; did you mean batch_size"),
 ]
 
@@ -112,3 +127,73 @@ def test_with_x64_each_float_keeps_its_width():
         huge = jd.fit(distance, 0.0, np.array([2**32 + 5]), optimizer=jd.sgd(1.0), steps=1)
         assert huge.params == 2**32 + 5
     assert not jax.config.jax_enable_x64
+
+
+def test_a_validation_frame_is_matched_by_name():
+    run = jd.fit(**GOOD | {"data": (FRAME, y), "validation": (FRAME[["z", "x", "y"]], y)})
+    assert run.validation_loss == run.loss
+
+
+def test_narrowing_that_loses_only_noise_or_tails_is_fine():
+    columns = [[0.1 + 0.2, 0.3, 0.3], [1e-60, 1e-70, 0], [1.7e9, 1.71e9, np.nan], [7, 7, 7]]
+    run = jd.fit(
+        lambda w, rows: distance(w, rows[:, 3]),
+        0.0,
+        np.array(columns).T,
+        optimizer=jd.sgd(1.0),
+        steps=1,
+    )
+    assert run.params == pytest.approx(7)
+
+
+def test_trainable_settles_an_integer_array_and_indices_and_labels_need_nothing():
+    def f(p):
+        return q(p["a"] + p["b"][p["order"]] - 1).sum() + jnp.sum(p["labels"] == 1)
+
+    start = {
+        "a": np.array([0, 0]),
+        "b": np.zeros(2),
+        "order": np.array([1, 0]),
+        "labels": np.arange(2),
+    }
+    for mark, expected in ((True, [0.5, 0.5]), (False, [0, 0])):
+        params = descend(
+            f, start, steps=1, trainable=dict.fromkeys(start, True) | {"a": mark}
+        ).params
+        assert params["a"].tolist() == expected and params["b"].tolist() == [0.5, 0.5]
+        assert params["order"].dtype == params["labels"].dtype == int
+
+
+@pytest.mark.parametrize("factory", [optax.adadelta, optax.adafactor, optax.lbfgs])
+def test_a_factory_whose_rate_defaults_to_none_descends(factory):
+    assert jd.minimize(q, 1.0, optimizer=factory, steps=1).loss < 0.5
+
+
+def test_a_built_optimizer_that_climbs_is_named():
+    assert "steps up the gradient" in str(jd.minimize(q, 1.0, optimizer=optax.adadelta(), steps=9))
+
+
+def test_a_closed_over_float64_array_with_x64_off():
+    with jax.enable_x64(True):
+        centre = jnp.array([1.0, 2.0])
+    assert descend(lambda w: q(w - centre).sum(), np.zeros(2), 1, steps=1).params.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("seeds", "size"), [(10**8, 1), (range(10**12), 1), (10**6, 10**5)])
+def test_too_many_seeds_are_refused_at_once(seeds, size):
+    calls = []
+
+    def start(key):
+        calls.append(key)
+        return np.zeros(size)
+
+    with pytest.raises((ValueError, MemoryError), match="seeds"):
+        jd.sweep(lambda w: q(w).sum(), start, learning_rates=[1], seeds=seeds, steps=1)
+    assert len(calls) <= 1
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "learning_rates"])
+@pytest.mark.parametrize("call", [jd.tune, jd.compare])
+def test_a_search_takes_no_rates(call, name):
+    with pytest.raises(TypeError, match=f"{call.__name__} tunes the rate"):
+        call(q, 1.0, steps=1, **{name: 0.1})

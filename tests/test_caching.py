@@ -8,6 +8,7 @@ from cachetools import LRUCache
 
 import jaxdescent as jd
 from jaxdescent.engines import cache
+from jaxdescent.lane.traced import trace
 from tests.common import compilations, cpu_only, descend, line_loss, q, regression
 
 
@@ -76,3 +77,10 @@ def test_the_same_call_gives_the_same_bits():
         for _ in range(2)
     )
     assert first.loss.tobytes() == second.loss.tobytes()
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "HIGHEST"), ("high", "HIGH,")])
+def test_on_an_accelerator_matmuls_are_exact_unless_the_caller_chose(chosen, expected, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.default_matmul_precision(chosen):
+        assert expected in str(trace(lambda x: x @ x, np.ones((2, 2), "f")).codes[0].jaxpr)

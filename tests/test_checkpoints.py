@@ -1,7 +1,10 @@
 import signal
+import threading
+import time
 
 import chex
 import filelock
+import jax
 import numpy as np
 import optax
 import pytest
@@ -141,3 +144,48 @@ def test_a_folder_in_use_is_refused(tmp_path):
         pytest.raises(RuntimeError, match="in use"),
     ):
         jd.sweep(**CALL, checkpoint=tmp_path)
+
+
+@cpu_only
+@pytest.mark.parametrize("where", ["_advance", "_kept_scores"])
+def test_ctrl_c_saves_first_even_between_two_tiles_of_a_chunk(where, tmp_path, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    monkeypatch.setattr(plan, "BRIEFEST_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(checkpoint.Checkpoint, "is_due", lambda self: False)
+    call = CALL | {"learning_rates": [0.1, 1e30], "seeds": 6, "epochs": 8, "engine": "xla"}
+    advance, advanced, pressed = wave.Waves._advance, [], threading.Semaphore()
+    monkeypatch.setattr(wave.Waves, "_advance", lambda *args: advanced.append(advance(*args)))
+    expected, unbroken, method = jd.sweep(**call).outcome, len(advanced), getattr(wave.Waves, where)
+
+    def pressing(*args):
+        if len(advanced) > 18 and pressed.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+        return method(*args)
+
+    advanced.clear()
+    monkeypatch.setattr(wave.Waves, where, pressing)
+    with pytest.raises(jd.Interrupted):
+        jd.sweep(**call, checkpoint=tmp_path)
+    chex.assert_trees_all_equal(jd.sweep(**call, checkpoint=tmp_path).outcome, expected)
+    assert len(advanced) == unbroken  # nothing was done twice
+
+
+@pytest.mark.parametrize("part", ["loss", "gradient"])
+def test_a_callback_that_now_returns_something_else_is_refused(part, tmp_path):
+    box = {"loss": 1.0, "gradient": 1.0}
+
+    def asked(name):
+        shape = jax.ShapeDtypeStruct((), np.float32)
+        return jax.pure_callback(lambda: np.float32(box[name]), shape, vmap_method="sequential")
+
+    def call():
+        def f(w, training):
+            return (w - asked("gradient" if training else "loss")) ** 2
+
+        return jd.minimize(f, 0.0, optimizer=jd.sgd(0.5), steps=2, checkpoint=tmp_path).params
+
+    assert call() == call() == 1
+    box[part] = 2.0
+    with pytest.raises(ValueError, match="a callback returns something else"):
+        call()

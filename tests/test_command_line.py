@@ -1,9 +1,11 @@
 import json
 
+import pandas as pd
 import pytest
 
 import jaxdescent as jd
 from jaxdescent.__main__ import main
+from jaxdescent.driver import wave
 
 PROBLEM = """
 import jax.numpy as jnp
@@ -67,3 +69,44 @@ def test_failures_are_a_line_and_an_exit_status(file, capsys):
         (["tune", "digits", "--plot", "picture.doc"], "--plot is 'picture.doc'"),
     ]:
         assert main(arguments) == 2 and message in capsys.readouterr().err
+
+
+def test_optax_factories_without_a_name_of_their_own(file, capsys):
+    assert main(["compare", f"{file}:pair", "--steps", "1", "--optimizers", "nadam", "--json"]) == 0
+    assert strict_json(capsys.readouterr().out)["variants"][0]["variant"] == "nadam"
+
+
+DATA = (
+    "import numpy as np\np = {'loss': lambda w, x: (x @ w).mean(), 'params': np.ones(2), 'steps': 1"
+)
+DATA += ", 'data': np.ones((4, 2)), "
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x = 1\nimport os; os.nothing", "line 2: AttributeError"),
+        ("def (", "SyntaxError"),
+        ("import sys; sys.exit(1)", "SystemExit"),
+        ("p = {'loss': lambda w: {}['k'], 'params': 1.0, 'steps': 1}", "line 1: KeyError"),
+        (DATA + "'test': np.ones((4, 3))}", "'test' rows cannot be scored"),
+        (DATA + "'test': np.full((4, 2), np.nan)}", "'test' rows cannot be scored"),
+        (DATA + "'test': (np.ones((4, 2)), np.ones(4))}", "test holds test[0], test[1]"),
+    ],
+)
+def test_a_fault_in_the_problem_is_found_before_training(text, message, file, capsys, monkeypatch):
+    monkeypatch.setattr(wave.Waves, "_advance", None)
+    file.write_text(text)
+    assert main(["sweep", f"{file}:p"]) == 2 and message in capsys.readouterr().err
+
+
+def test_saving_as_csv_keeps_text_as_text_and_spares_other_files(file, tmp_path, capsys):
+    file.write_text(PROBLEM + "bowl['metrics'] = {'=1+1': lambda w: -w[0] ** 2}")
+    command = ["sweep", f"{file}:bowl", "--rates", "0.25", "0.5", "--count", "2", "--seeds", "1"]
+    assert [main([*command, "--save", str(tmp_path / "out.csv")]) for _ in range(2)] == [0, 0]
+    table = pd.read_csv(tmp_path / "out.csv")
+    assert table.loss.tolist() == [2.5, 0] and table["'=1+1"].tolist() == [-0.25, 0]
+    (tmp_path / "mine.csv").write_text("x,y")
+    capsys.readouterr()
+    assert main([*command, "--save", str(tmp_path / "mine.csv")]) == 2
+    assert (tmp_path / "mine.csv").read_text() == "x,y" and not capsys.readouterr().out

@@ -66,6 +66,46 @@ def test_spikes_noise_and_negative_losses_are_not_divergence():
         assert run.status == "finished" and run.loss > 0
 
 
+def from_a_plateau(w):
+    return jnp.where(w > 1, (w - 2) ** 2, 1e20)
+
+
+def counting(w, state):
+    return (w - 1) ** 2 + state, state + 1
+
+
+ENDINGS = [
+    (lambda w: q(w - 500), 501.0, jd.sgd(2.5), {"steps": 12}, "diverged"),
+    (lambda w: q(w) + 1e6, 1.0, jd.sgd(2.5), {"steps": 12}, "diverged"),
+    (lambda w: 1e-9 * q(w), 1.0, jd.sgd(2.1e9), {"steps": 30}, "diverged"),
+    (q, 1.0, jd.momentum(0.5, 1.05), {"steps": 200}, "diverged"),
+    (from_a_plateau, 3.0, jd.sgd(4), {"steps": 9, "tol": 1e-3}, "diverged"),
+    (from_a_plateau, 3.0, jd.sgd(4), {"steps": 9}, "diverged"),
+    (lambda w: jnp.minimum(w**2, 99), 1.0, jd.sgd(9), {"steps": 9, "tol": 1e-3}, "diverged"),
+    (counting, 0.0, jd.sgd(0.1), {"steps": 100, "state": 0}, "finished"),
+    (counting, 0.0, jd.sgd(0.1), {"steps": 9999, "state": 0}, "finished"),
+    (counting, 0.0, jd.sgd(1.3), {"steps": 12, "state": 0}, "diverged"),
+    (lambda w: (w - 0.001) ** 2, 0.0, jd.adam(0.1), {"steps": 40}, "finished"),
+    (lambda w: 1e6 * (w - 1e-6) ** 2, 0.0, jd.adam(0.1), {"steps": 40}, "finished"),
+    (lambda w: (w - 1e-5) ** 2, 0.0, jd.rmsprop(0.1), {"steps": 200}, "finished"),
+    (lambda w: (w - 7) ** 2, 7.0001, optax.lion(0.1), {"steps": 50}, "finished"),
+    (q, 1.0, jd.sgd(2.0), {"steps": 50}, "finished"),
+]
+
+
+@pytest.mark.parametrize(("f", "start", "optimizer", "options", "status"), ENDINGS)
+def test_steady_growth_and_huge_jumps_are_told_from_bounded_noise(
+    f, start, optimizer, options, status
+):
+    def call():
+        return jd.minimize(f, start, optimizer=optimizer, **options)
+
+    run = call()
+    assert run.status == status and jax.jit(lambda: call().status == status)()
+    truth = f(run.params, run.state)[0] if "state" in options else f(run.params)
+    assert run.loss == (np.inf if status == "diverged" else pytest.approx(float(truth), rel=1e-5))
+
+
 def test_descent_diverges_exactly_above_two_over_l():
     curvatures = np.array([1.0, 4, 10])
     rates = 0.2 * np.array([0.5, 0.99, 1.01, 1.5])

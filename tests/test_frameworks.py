@@ -126,8 +126,12 @@ def test_linen_variables_carry_their_statistics():
         **options,
     )
     chex.assert_trees_all_close(run.params, {"params": other.params, **other.state})
-    with pytest.warns(UserWarning, match="stand still"):
+    with pytest.raises(TypeError, match="stand still"):
         jd.fit(lambda v, b, training: whole(v, b, training)[0], variables, (X, y), **options)
+    frozen = jd.fit(
+        lambda v, b, training: (whole(v, b, False)[0], {}), variables, (X, y), **options
+    )
+    chex.assert_trees_all_equal(frozen.params["batch_stats"], variables["batch_stats"])
 
 
 def test_equinox_keeps_its_settings_and_evaluates_in_inference_mode(tmp_path):

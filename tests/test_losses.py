@@ -1,5 +1,6 @@
 import math
 
+import jax
 import numpy as np
 import pytest
 
@@ -37,3 +38,16 @@ def test_a_bad_class_number_is_not_trained_on(label):
 
 def test_labels_of_minus_one_are_not_taken_as_logistic_labels():
     assert np.isnan(losses.logistic([1.0, 1.0], [-1, 1]))
+
+
+@pytest.mark.parametrize(
+    ("loss", "logits", "labels", "expected"),
+    [
+        (losses.softmax_cross_entropy, [-np.inf, 1, 1, 1], [0, 0, 1, 0], np.log(3)),
+        (losses.softmax_cross_entropy, [-np.inf, 1, 1, 1], 2, np.log(3)),
+        (losses.logistic, [-np.inf, np.inf, 0], [0, 1, 1], np.log(2) / 3),
+    ],
+)
+def test_an_infinite_logit_that_agrees_with_its_label_adds_nothing(loss, logits, labels, expected):
+    value, gradient = jax.value_and_grad(loss)(np.array(logits, "f"), np.array(labels))
+    assert value == pytest.approx(expected) and np.isfinite(gradient).all() and gradient.any()

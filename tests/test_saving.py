@@ -150,3 +150,36 @@ def test_files_of_format_version_1_open():
     )
     assert sweep.best.settings == {"momentum": 0.5} and sweep.verdict.predicted_limit == 2
     assert table.ranks == {"sgd": 1, "adam": 2} and len(table.sweeps["adam"]) == 16
+
+
+def test_like_must_have_the_saved_shapes(tmp_path):
+    start, options = {"w": np.ones(2)}, {"steps": 1, "record_params": True}
+    for result in (
+        jd.minimize(lambda p: q(p["w"]).sum(), start, **options),
+        jd.sweep(lambda p: q(p["w"]).sum(), start, learning_rates=[0.1], **options),
+    ):
+        result.save(tmp_path / "file")
+        assert str(jd.load(tmp_path / "file", like=start)) == str(result)
+        with pytest.raises(ValueError, match=r"'w' has shape \(3,\), but the file's has \(2,\)"):
+            jd.load(tmp_path / "file", like={"w": np.ones(3)})
+
+
+@pytest.mark.parametrize("rows", [10, 100_000])
+def test_a_result_owns_its_values(rows):
+    X, frozen, scale = np.full((rows, 1), 2, "f"), np.ones(1, "f"), np.ones(1, "f")
+
+    def loss(p, X):
+        return q(X * p["w"] * p["frozen"] * scale).mean()
+
+    options = {"trainable": {"w": True, "frozen": False}, "steps": 1, "record_params": True}
+    result = jd.sweep(loss, {"w": 1.0, "frozen": frozen}, X, learning_rates=[0.1], **options)
+    X[:] = frozen[:] = scale[:] = 9
+    assert result.best.params["frozen"] == 1
+    assert result.verdict.predicted_limit == pytest.approx(0.5, rel=1e-4)
+    assert result.best.surface(np.ones((1, 1))) == pytest.approx(2, rel=1e-4)
+
+
+def test_a_confirmed_search_comes_back_whole(tmp_path):
+    tuned = jd.tune(distance, 9.0, np.arange(9.0), batch_size=2, epochs=2, max_rates=8)
+    tuned.save(tmp_path / "file")
+    assert "finalists" in str(tuned) == str(jd.load(tmp_path / "file"))

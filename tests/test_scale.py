@@ -13,7 +13,7 @@ import pytest
 
 import jaxdescent as jd
 from jaxdescent.api import study
-from jaxdescent.driver import plan, wave
+from jaxdescent.driver import machine, plan, wave
 from jaxdescent.driver.machine import this_machine
 from tests.common import (
     compilations,
@@ -212,3 +212,54 @@ def test_lanes_spread_over_hosts(on_one_device):
     assert (first[:2].tolist(), second[:2].tolist()) == ([2, 12], [2, 10])
     np.testing.assert_array_equal(first[2:], second[2:])
     np.testing.assert_allclose(first[2:], on_one_device[2:], rtol=1e-4)
+
+
+GAUSSIAN_PROCESS = """
+import jax, jax.numpy as jnp, numpy as np, jaxdescent as jd
+def loss(p, x):
+    K = jnp.exp(p[0] - (x[:, None] - x) ** 2 * jnp.exp(p[1])) + 0.1 * jnp.eye(len(x))
+    L = jnp.linalg.cholesky(K)
+    fit = jnp.sin(x) @ jax.scipy.linalg.cho_solve((L, True), jnp.sin(x)) / 2
+    return fit + jnp.log(L.diagonal()).sum()
+x = np.linspace(0, 5, 40, dtype="f")
+batched = lambda p, xs: jax.vmap(loss, (None, 0))(p, xs).mean()
+for f, data in ((loss, x), (batched, np.tile(x, (16, 1)))):
+    best = jd.sweep(f, np.zeros(2), data, learning_rates=np.geomspace(1e-3, 0.1, 32), steps=30).best
+    print(best.loss, loss(best.params, x))
+"""
+
+
+def test_lapack_in_the_loss_does_not_hang():
+    ours, plain = np.array(output_of(start_python(GAUSSIAN_PROCESS)).split(), float).reshape(2, 2).T
+    np.testing.assert_allclose(ours, plain, rtol=1e-3)
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("groups", "files", "variables"),
+    [
+        (
+            "0::/job/task",
+            {"job/memory.max": 2**30, "job/task/memory.max": "max", "job/cpu.max": "9 10"},
+            {},
+        ),
+        (
+            "4:memory:/elsewhere",
+            {"memory/memory.limit_in_bytes": 2**30},
+            {"SLURM_CPUS_ON_NODE": "1"},
+        ),
+        ("0::/", {}, {"SLURM_MEM_PER_CPU": "1024", "SLURM_CPUS_PER_TASK": "1"}),
+        ("0::/", {}, {"SLURM_MEM_PER_NODE": "1024", "SLURM_CPUS_PER_TASK": "1"}),
+    ],
+)
+def test_the_default_budget_respects_a_container_or_job(
+    groups, files, variables, tmp_path, monkeypatch
+):
+    for name, text in (files | {"own": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(machine, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "GROUPS", tmp_path)
+    assert this_machine(None)[1:4] == (1, 2**29, 2**29)

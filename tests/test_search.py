@@ -1,11 +1,13 @@
 """`tune`, pruning and `compare`."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jaxdescent as jd
+from jaxdescent.lane.clock import key_data
 from tests.common import line_loss, q, regression, sweep_q
 
 
@@ -133,3 +135,33 @@ def test_comparison_plots(comparison, kind):
     ax.figure.canvas.draw()
     texts = ax.get_yticklabels() if kind == "scores" else ax.get_legend().get_texts()
     assert {text.get_text() for text in texts} == set(comparison.sweeps)
+
+
+def lucky(w, key, training):
+    """One step from 0 ends at the rate. Around 1 it is a gamble, which seed 0 always wins."""
+    if training:
+        return -w
+    is_lucky = jnp.all(jax.random.key_data(key) == key_data(0, -1))
+    steady = 1 + jnp.log10(w / 0.03 + 1e-9) ** 2 + 0.01 * jax.random.uniform(key)
+    return jnp.where((w > 0.2) & (w < 2), jnp.where(is_lucky, jnp.abs(w - 1), 3), steady)
+
+
+@pytest.mark.parametrize("options", [{}, {"keep": "best"}, {"grid": {"momentum": [0.1, 0.5]}}])
+def test_tune_is_not_taken_in_by_a_lucky_seed(options):
+    tuned = jd.tune(lucky, 0.0, optimizer="sgd", steps=1, **options)
+    assert tuned.loss.min() < 0.1 and tuned.shape[-1] == 1 and len(tuned) == 32
+    assert tuned.best.learning_rate == tuned.verdict.best_rate == pytest.approx(0.03, rel=0.2)
+    assert tuned.best.params == pytest.approx(tuned.best.learning_rate)
+    assert "erratic" in tuned.verdict.regimes and "seeds=3" not in str(tuned)
+
+
+def test_a_leader_must_beat_each_rival_allowing_for_their_number(monkeypatch):
+    def ranks(**gaps):
+        merits = {"leader": np.zeros(5), **gaps}
+        monkeypatch.setattr(jd.Comparison, "_merit", lambda self, name: merits[name])
+        return jd.Comparison(dict.fromkeys(merits), {}, {}, None).ranks
+
+    noise = np.array([-2, -1, 0, 1, 2]) / 0.5**0.5  # its standard error is 1
+    assert ranks(second=5.6 + noise, third=9 + 9 * noise) == {"leader": 1, "third": 1, "second": 3}
+    assert ranks(second=3 + noise) == {"leader": 1, "second": 2}  # p = 0.04
+    assert set(ranks(second=3 + noise, third=3 - noise).values()) == {1}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxdescent as jd
+from jaxdescent.driver import wave
 from tests.common import ROOT, cpu_only
 from tests.stored_calls import CALLS
 
@@ -30,3 +31,30 @@ def test_a_checkpoint_of_format_version_1_resumes(name, stage, tmp_path):
     np.testing.assert_allclose(np.ravel(result.loss), expected["loss"], rtol=1e-3, atol=1e-6)
     np.testing.assert_allclose(np.ravel(run.params), expected["params"], rtol=1e-3, atol=1e-5)
     assert np.ravel(result.steps).tolist() == expected["steps"]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_its_work_is_not_done_again_and_it_opens_again_once_resumed(name, tmp_path, monkeypatch):
+    half, finished = (
+        shutil.copytree(STORED / f"{name}-{s}", tmp_path / s) for s in ("half", "finished")
+    )
+    advance, begins = wave.Waves._advance, []
+    monkeypatch.setattr(
+        wave.Waves, "_advance", lambda w, *args: begins.append(w.step) or advance(w, *args)
+    )
+    resumed = CALLS[name](checkpoint=half)
+    assert begins[0] > 0
+    begins.clear()
+    np.testing.assert_array_equal(CALLS[name](checkpoint=half).loss, resumed.loss)
+    CALLS[name](checkpoint=finished)
+    assert not begins
+
+
+@pytest.mark.parametrize("name", ["large_data", "one_hot"])
+def test_another_loss_is_still_refused(name, tmp_path, monkeypatch):
+    folder, fit = shutil.copytree(STORED / f"{name}-half", tmp_path / "folder"), jd.fit
+    monkeypatch.setattr(
+        jd, "fit", lambda f, *args, **more: fit(lambda w, b: 2 * f(w, b), *args, **more)
+    )
+    with pytest.raises(ValueError, match="different loss"):
+        CALLS[name](checkpoint=folder)

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxdescent as jd
-from tests.common import line_loss, q, regression, sweep_q
+from tests.common import line_loss, optax_path, q, regression, sweep_q
 
 
 def test_three_rates_by_hand():
@@ -124,8 +124,25 @@ def test_a_factory_that_needs_a_plain_number_as_its_rate():
         return optax.sgd(min(rate, 0.5))
 
     assert jd.minimize(q, 1.0, optimizer=factory, learning_rate=3, steps=1).params == 0.5
-    with pytest.raises(TypeError, match=r"optimizer.*rate"):
-        jd.sweep(q, 1.0, optimizer=factory, learning_rates=[0.1, 3], steps=1)
+    with pytest.warns(UserWarning, match="plain number.*schedule="):
+        result = jd.sweep(q, 1.0, optimizer=factory, learning_rates=[0.25, 3], steps=1)
+    assert [run.params for run in result] == [0.75, 0.5]
+
+
+def test_a_factory_that_builds_a_schedule_from_its_rate():
+    def factory(rate, b1):
+        return optax.adam(optax.warmup_cosine_decay_schedule(0, rate, 2, 9), b1)
+
+    with pytest.warns(UserWarning, match="plain number"):
+        result = jd.sweep(
+            q, 1.0, optimizer=factory, learning_rates=[0.1, 0.3], grid={"b1": [0.5, 0.9]}, steps=9
+        )
+    for rate, b1 in np.ndindex(2, 2):
+        run = result[rate, b1]
+        path = optax_path(
+            lambda w, _: q(w), 1.0, [None] * 9, factory(run.learning_rate, **run.settings)
+        )[0]
+        assert run.params == pytest.approx(path[-1], rel=1e-5, abs=1e-6)
 
 
 def test_a_grid_name_needs_exactly_one_taker():
@@ -155,3 +172,10 @@ def test_users_text_stays_text_in_a_notebook():
     result = sweep_q([0.1, 0.5], steps=1, metrics={"<script>": q})
     for shown in (result._repr_html_(), result.best._repr_html_()):
         assert "<table>" in shown and "<script>" not in shown and "&lt;script&gt;" in shown
+
+
+def test_argmin_never_picks_a_diverged_run():
+    params, data = regression()
+    options = {"optimizer": "sgd", "validation": data, "epochs": 9}
+    result = jd.sweep(line_loss, params, data, learning_rates=[1e9, 0.1], **options)
+    assert np.argmin(result.validation_loss) == 1 and result[0, 0].validation_loss == np.inf

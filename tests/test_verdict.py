@@ -1,20 +1,26 @@
+import itertools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jaxdescent as jd
-from jaxdescent.results.verdict import within_noise
-from tests.common import line_loss, q, regression, sweep_q
+from jaxdescent.results.noise import within_noise
+from tests.common import distance, line_loss, q, regression, sweep_q
 
 
 @pytest.mark.parametrize(
     ("rates", "flags"),
     [
         ([0.1, 0.9, 1.3], set()),
-        ([0.001, 0.01, 0.1], {"edge"}),
-        ([0.01, 0.5, 3], {"cliff"}),
-        ([0.01, 0.5, 2], {"cliff"}),  # at 2 it bounces: collapsed, though not diverged
+        ([0.001, 0.01, 0.1], {"edge", "short_budget"}),
+        ([0.01, 0.9, 3], {"cliff"}),
+        ([0.01, 0.9, 2], {"cliff"}),  # at 2 it bounces: collapsed, though not diverged
         ([1e-12, 1e-11], {"no_progress", "edge"}),
     ],
 )
@@ -84,3 +90,169 @@ def test_the_predicted_limit_is_two_over_the_largest_eigenvalue(rows):
     )
     assert result.verdict.predicted_limit == pytest.approx(limit, rel=0.01 if rows == 200 else 0.05)
     assert result.verdict.diverges_from == limit * 1.2 and "predicts instability" in str(result)
+
+
+def verdict_of(f, start, rates, **options):
+    return jd.sweep(f, start, learning_rates=rates, **{"optimizer": "sgd"} | options).verdict
+
+
+def test_a_rate_that_reaches_the_minimum_is_good_wherever_it_stands():
+    verdict = verdict_of(q, 1.0, [0.001, 0.3, 0.5, 1], steps=100)
+    assert verdict.regimes == ("too slow", "good", "good", "good") and verdict.advice.startswith(
+        "Next: use"
+    )
+
+
+def test_a_constant_loss_does_not_oscillate():
+    verdict = verdict_of(lambda w: jnp.minimum(w**2, 4), 1.0, [0.01, 0.5, 3], steps=100)
+    assert verdict.regimes == ("too slow", "good", "too high")
+
+
+def test_a_rate_that_rests_in_a_worse_valley_is_stuck():
+    verdict = verdict_of(lambda w: (w**2 - 1) ** 2 + w / 2, 1.8, [1e-4, 0.02, 0.16], steps=200)
+    assert verdict.regimes == ("too slow", "stuck", "good")
+
+
+def test_a_large_constant_hides_no_progress():
+    verdict = verdict_of(lambda w: q(w) + 1e6, 1.0, [0.001, 0.1, 1], steps=100)
+    assert "no_progress" not in verdict.flags and verdict.regimes == ("too slow", "good", "good")
+
+
+def test_a_state_that_raises_the_loss_hides_no_progress():
+    verdict = verdict_of(
+        lambda w, state: (q(w) + state, state + 1), 3.0, [1e-3, 0.5], steps=20, state=0
+    )
+    assert "no_progress" not in verdict.flags and verdict.best_rate == 0.5
+
+
+def test_fitting_the_training_rows_better_and_the_others_worse_is_overfitting():
+    # The training rows pull w to 3 and the validation rows want 2, which rate 0.011 just reaches.
+    options = {"data": np.full(4, 3.0), "validation": np.full(4, 2.0), "steps": 100}
+    verdict = verdict_of(distance, 0.0, [0.001, 0.011, 0.1, 1], **options)
+    assert verdict.regimes == ("too slow", "good", "overfits", "overfits")
+    assert "Overfits: 0.1 to 1." in str(verdict)
+
+    # The same with the order reversed: the factory turns a low rate into the longest step.
+    verdict = verdict_of(
+        distance, 0.0, [0.011, 1], optimizer=lambda r: jd.sgd(0.011 / r), **options
+    )
+    assert verdict.regimes == ("overfits", "good")
+
+
+@pytest.mark.parametrize(
+    ("f", "start", "optimizer", "words"),
+    [
+        (
+            lambda p: jnp.sqrt(p["w"] ** 2) + q(p["w"] - 3 + p["v"]),
+            {"v": 0.0, "w": 0.0},
+            "sgd",
+            "gradient of params['w'] is NaN",
+        ),
+        (lambda w: jnp.sqrt(w) + q(w - 3), 0.0, "adam", "gradient of params is infinite"),
+        (lambda w: w**2, 0.0, "sgd", "already stationary"),
+        (lambda w: jnp.round(w) ** 2, 5.0, "adam", "already stationary"),
+        (q, 1.0, lambda rate: optax.scale(rate), "steps up the gradient"),
+        (lambda w: q(w - 1e-6) + 1, 0.0, "adam", "at or near a minimum"),
+    ],
+)
+def test_a_fault_of_the_start_is_named_and_no_rate_is_blamed(f, start, optimizer, words):
+    tuned = jd.tune(f, start, optimizer=optimizer, steps=10)
+    assert words in tuned.verdict.advice and "try rates" not in str(tuned).lower()
+    assert tuned.learning_rates.min() > 1e-10 and tuned.learning_rates.max() < 1e9
+
+
+def test_seeds_are_advised_only_where_they_change_something():
+    params, data = regression()
+
+    def noisy(w, key):
+        return q(w - jax.random.uniform(key))
+
+    for expected, f, start, options in [
+        (False, line_loss, params, {"data": data}),
+        (False, line_loss, params, {"data": data, "batch_size": 5, "shuffle": False}),
+        (False, lambda w, key: q(w), 1.0, {}),
+        (True, line_loss, params, {"data": data, "batch_size": 5}),
+        (True, noisy, 9.0, {}),
+        (True, q, jax.random.normal, {}),
+    ]:
+        assert (
+            "seeds=3" in verdict_of(f, start, [0.01, 0.1], steps=5, **options).advice
+        ) == expected
+
+
+@pytest.mark.parametrize(("rate", "is_short"), [(0.0015, False), (0.003, True), (0.9, False)])
+def test_a_short_budget_is_a_fall_of_a_tenth_in_the_last_quarter(rate, is_short):
+    # One param is done at once. Over 25 steps, the other's loss falls by 7%, 14%, and from 1e-150.
+    def factory(rate):
+        return optax.scale(-jnp.stack([rate, 1]))
+
+    verdict = verdict_of(
+        lambda w: q(w).sum(), np.array([1.0, 9]), [rate], steps=100, optimizer=factory
+    )
+    assert ("short_budget" in verdict.flags) == is_short == ("budget" in verdict.advice)
+
+
+@pytest.mark.parametrize(
+    ("decays", "advice"),
+    [
+        ([0.01, 0.1], "above 0.1"),
+        ([2.0, 4.0], "below 2"),
+        ([0.1, 1.0, 3.0], None),
+        ([0, 9.0], None),
+    ],
+)
+def test_the_edge_of_any_axis_is_flagged(decays, advice):
+    # Training settles at 4 / (1 + weight_decay), and the validation rows want 2.
+    def factory(rate, weight_decay):
+        return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(rate))
+
+    options = {
+        "data": np.full(2, 4.0),
+        "validation": np.full(2, 2.0 if decays[0] else 4.0),
+        "steps": 200,
+    }
+    verdict = verdict_of(
+        distance, 0.0, [0.1, 0.15], optimizer=factory, grid={"weight_decay": decays}, **options
+    )
+    named = re.findall(r"weight_decay is at the edge.*values (.*)\.", verdict.advice)
+    assert named == [advice] * bool(advice) and (not advice or "edge" in verdict.flags)
+
+
+def test_a_lone_dip_is_not_recommended():
+    rates, losses = (
+        np.geomspace(1e-3, 10, 9),
+        jnp.array([0.9, 0.3, 0.11, 0.1, 0.12, 0.7, 0.01, 0.8, 0.9]),
+    )
+
+    def factory(rate):  # one step then ends at the loss in the table
+        return optax.sgd(1 - jnp.sqrt(losses[jnp.argmin(jnp.abs(rates - rate))]))
+
+    result = jd.sweep(q, 2**0.5, optimizer=factory, learning_rates=rates, steps=1)
+    verdict = result.verdict
+    assert (result.best.learning_rate, verdict.best_rate) == (rates[6], rates[3])
+    assert verdict.flags == {"lone_dip"} and verdict.advice == "Next: use 0.0316."
+    assert "lone_dip" not in verdict_of(q, 1.0, [0.1, 0.5, 0.9, 1, 1.1, 1.5], steps=1).flags
+
+
+@settings(max_examples=25)
+@given(st.floats(-3, 3), st.floats(1, 100), st.sampled_from([0.0, 5.0, -5.0]), st.integers(0, 99))
+def test_every_word_is_true_of_a_quadratic(power, spread, offset, seed):
+    curvatures = (10**power * np.array([1, spread])).astype("f")
+    rates = np.sort(10 ** np.random.default_rng(seed).uniform(-3, 0.6, 16)) / curvatures[1]
+    floor = np.array([offset], "f") * curvatures[0]
+    verdict = verdict_of(lambda w: curvatures @ q(w) + floor[0], np.ones(2), rates, steps=60)
+    factors = (1 - rates[:, None] * curvatures) ** 2
+    excess, start = factors**60 @ curvatures / 2, curvatures.sum() / 2
+    for word, rate, left in zip(verdict.regimes, rates, excess, strict=True):
+        stability = rate * curvatures[1]
+        assert {
+            "good": left - excess.min() <= 2e-3 * start,
+            "too slow": stability < 2 and left > excess.min(),
+            "too high": stability > 1,
+            "diverged": stability > 2,
+        }[word]
+        assert word == "diverged" or left < 100 * start
+    assert excess[list(rates).index(verdict.best_rate)] <= excess.min() + 1e-5 * start
+    spans = re.findall(r"(?:slow|high): ([\d.e+-]+)(?: to ([\d.e+-]+))?\.", str(verdict))
+    ends = [float(end) for span in spans for end in span if end]
+    assert all(low <= high for low, high in itertools.pairwise(ends))

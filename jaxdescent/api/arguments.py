@@ -13,6 +13,7 @@ import numpy as np
 from jaxdescent.methods.schedules import SCHEDULES
 
 MOST_STEPS = 2**31 - 2**20  # the clock counts in 32 bits, and reads a chunk ahead
+MOST_SEEDS = 2**20
 
 
 class Training(TypedDict, total=False):
@@ -30,6 +31,7 @@ class Training(TypedDict, total=False):
     validation: Any
     metrics: Mapping[str, Callable[..., Any]] | None
     eval_every: int | None
+    eval_batch_size: int | None
     patience: int | None
     select: str | None
     mode: Literal["min", "max"] | None
@@ -88,6 +90,23 @@ def non_negative(name: str, values: Any, ndim: int) -> Any:
     return array
 
 
+def _seed_count(count: int) -> int:
+    if count > MOST_SEEDS:
+        raise ValueError(
+            f"seeds gives {count:,} seeds, but a call takes at most {MOST_SEEDS:,}; give fewer, "
+            "or for one particular seed write seed= or a list"
+        )
+    return count
+
+
+def refuse_rates(given: Mapping[str, Any], call: str) -> None:
+    for name in given.keys() & {"learning_rate", "learning_rates", "lr"}:
+        raise TypeError(
+            f"{name} was given, but {call} tunes the rate itself; leave it out, or use jd.sweep "
+            "to run rates of your own"
+        )
+
+
 def read_seeds(seeds: Any, seed: Any) -> Any:
     """The seeds as uint32, from `seeds` (a count or a list) or `seed`."""
     if seeds is not None and seed is not None:
@@ -96,9 +115,10 @@ def read_seeds(seeds: Any, seed: Any) -> Any:
         return seed.reshape(1)
     if seeds is None:
         values = [whole_number("seed", 0 if seed is None else seed, 0)]
-    elif np.ndim(seeds) == 0:
-        return np.arange(whole_number("seeds", seeds), dtype=np.uint32)
+    elif not isinstance(seeds, range) and np.ndim(seeds) == 0:
+        return np.arange(_seed_count(whole_number("seeds", seeds)), dtype=np.uint32)
     else:
+        _seed_count(len(seeds))
         values = [whole_number("an entry of seeds", value, 0) for value in seeds]
     if not values or len(set(values)) < len(values) or max(values) >= 2**32:
         name = "seed" if seeds is None else "seeds"
@@ -134,6 +154,7 @@ def checked(given: Mapping[str, Any], has_data: bool) -> dict[str, Any]:
     """The arguments with their defaults, each of the right kind."""
     for name in given.keys() - DEFAULTS.keys():
         aliases = {"lr": "learning_rate", "learning_rate": "learning_rates"}
+        aliases["learning_rates"] = "learning_rate, or to call jd.sweep"
         close = difflib.get_close_matches(name, [*DEFAULTS, "learning_rate"], 1)
         hint = f"did you mean {aliases.get(name) or close[0]}?" if name in aliases or close else ""
         raise TypeError(f"unknown argument {name}; {hint or 'see help(jaxdescent.fit)'}")
@@ -142,12 +163,12 @@ def checked(given: Mapping[str, Any], has_data: bool) -> dict[str, Any]:
         raise ValueError(
             f"got epochs={args['epochs']!r} and steps={args['steps']!r}; give exactly one of them"
         )
-    for name in ("epochs", "batch_size", "validation"):
+    for name in ("epochs", "batch_size", "eval_batch_size", "validation"):
         if args[name] is not None and not has_data:
             fix = "give `steps` instead" if name == "epochs" else "leave it out"
             raise ValueError(f"{name} was given but there is no data; pass data, or {fix}")
     counts = "epochs", "steps", "batch_size", "eval_every", "patience", "history_length", "memory"
-    for name in counts:
+    for name in (*counts, "eval_batch_size"):
         if args[name] is not None:
             args[name] = whole_number(name, args[name])
     for name in ("drop_last", "shuffle", "record_params", "progress"):

@@ -6,8 +6,9 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from jaxdescent.api.arguments import Training, whole_number
+from jaxdescent.api.arguments import Training, refuse_rates, whole_number
 from jaxdescent.api.grid import read_grid
+from jaxdescent.api.optimizers import name_of
 from jaxdescent.api.study import Study
 from jaxdescent.api.sweep import Sweeper
 from jaxdescent.api.tune import MOST_RATES, search
@@ -21,8 +22,8 @@ _CURVE_POINTS = 50
 
 def _named(optimizers: Any) -> dict[str, Any]:
     if isinstance(optimizers, list | tuple):
-        names = [getattr(o, "__name__", o) for o in optimizers]
-        if all(isinstance(name, str) for name in names) and len(set(names)) == len(names):
+        names = list(map(name_of, optimizers))
+        if len(set(names)) == len(names):
             optimizers = dict(zip(names, optimizers, strict=True))
     if not isinstance(optimizers, Mapping) or not optimizers:
         raise ValueError(f"optimizers is {optimizers!r}; give a dict such as {{'sgd': jd.sgd}}")
@@ -39,7 +40,7 @@ def _variants(optimizers: Any, batch_sizes: Any, training: Mapping[str, Any]) ->
             raise ValueError(f"both {plural} and {single} were given; give one of them")
     if optimizers is None:
         one = training.get("optimizer")
-        optimizers = RULES if one is None else {getattr(one, "__name__", str(one)): one}
+        optimizers = RULES if one is None else {name_of(one): one}
     sizes: Any = [training.get("batch_size")] if batch_sizes is None else batch_sizes
     if not np.iterable(sizes) or not (sizes := list(sizes)):
         raise ValueError(f"batch_sizes is {sizes!r}; give a list such as [None, 32, 1]")
@@ -103,6 +104,7 @@ def compare(
     >>> jd.compare(valley, [1.0, 1.0], optimizers=["sgd", "momentum"], steps=100).ranks
     {'momentum': 1, 'sgd': 2}
     """
+    refuse_rates(training, "compare")
     most_rates = whole_number("max_rates", max_rates, 8)
     count = whole_number("fresh_seeds", fresh_seeds, 2)
     if target is not None and not (

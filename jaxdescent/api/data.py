@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.lane.rows import Rows
+from jaxdescent.lane.rows import Rows, flattened_column
 
 
 def is_typed_out(node: Any) -> bool:
@@ -47,33 +47,75 @@ def _array(leaf: Any, name: str) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def read_rows(data: Any, argument: str) -> Rows:
-    if data is None:
-        return Rows([], [], None)
-    found, tree = jax.tree.flatten_with_path(data, is_leaf=is_typed_out)
-    names = [argument + jax.tree_util.keystr(path) for path, _ in found]
-    leaves = [_array(leaf, name) for (_, leaf), name in zip(found, names, strict=True)]
+def _labels(leaf: Any) -> list[Any] | None:
+    """The names of a data frame's columns."""
+    return list(leaf.columns) if hasattr(leaf, "columns") and hasattr(leaf, "to_numpy") else None
+
+
+def _check_spread(array: Any, name: str, labels: list[Any] | None) -> None:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if isinstance(array, np.ndarray) and (place := flattened_column(array, dtype)) is not None:
+        column = array[(slice(None), *place)]
+        label = repr(labels[place[0]]) if labels else ", ".join(map(str, place))
+        raise ValueError(
+            f"{f'column {label} of ' * bool(place)}{name} runs from {np.nanmin(column)} to "
+            f"{np.nanmax(column)}, and {dtype} would round away much of that spread; subtract its "
+            "mean and rescale it, or turn on 64-bit types with "
+            "jax.config.update('jax_enable_x64', True)"
+        )
+
+
+def _rows(argument: str, found: list[Any], names: list[str], tree: Any) -> Rows:
+    leaves = list(map(_array, found, names))
     for leaf, name in zip(leaves, names, strict=True):
         if len(leaf) != len(leaves[0]):
             raise ValueError(
                 f"{names[0]} has {len(leaves[0])} rows but {name} has {len(leaf)}; all arrays in "
                 f"{argument} must have the same number of rows"
             )
-    if not leaves or not len(leaves[0]):
+    if not len(leaves[0]):
         raise ValueError(f"{argument} has no rows; give at least one")
+    for given, leaf, name in zip(found, leaves, names, strict=True):
+        _check_spread(leaf, name, _labels(given))
     return Rows(leaves, names, tree)
 
 
-def read_validation(validation: Any, data: Rows) -> Rows:
-    rows = read_rows(validation, "validation")
-    if validation is None:
-        return rows
-    # A list and a tuple of the same arrays are the same thing to a loss.
-    if [name.removeprefix("validation") for name in rows.names] != [
-        name.removeprefix("data") for name in data.names
-    ]:
+def _flattened(data: Any, argument: str) -> tuple[list[Any], list[str], Any]:
+    found, tree = jax.tree.flatten_with_path(data, is_leaf=is_typed_out)
+    if not found:
+        raise ValueError(f"{argument} has no rows; give at least one")
+    return [leaf for _, leaf in found], [argument + jax.tree_util.keystr(p) for p, _ in found], tree
+
+
+def read_rows(data: Any) -> Rows:
+    return Rows([], [], None) if data is None else _rows("data", *_flattened(data, "data"))
+
+
+def _matched(frame: Any, name: str, original: Any, original_name: str) -> Any:
+    """With its columns in the order of the original's."""
+    ours, theirs = _labels(frame), _labels(original)
+    if ours is None or theirs is None or ours == theirs:
+        return frame
+    if set(ours) != set(theirs) or not len(ours) == len(theirs) == len(set(ours)):
         raise ValueError(
-            f"validation holds {', '.join(rows.names)} but data holds {', '.join(data.names)}; "
+            f"{name} has the columns {ours} but {original_name} has {theirs}; give them the same "
+            "names, each once, or pass arrays to have them read by position"
+        )
+    return frame[theirs]
+
+
+def read_held_out(held_out: Any, argument: str, data: Any) -> Rows:
+    """Rows that must be laid out as those of `data` are."""
+    if held_out is None:
+        return Rows([], [], None)
+    (found, names, tree), (originals, own, _) = (
+        _flattened(held_out, argument),
+        _flattened(data, "data"),
+    )
+    # A list and a tuple of the same arrays are the same thing to a loss.
+    if [name.removeprefix(argument) for name in names] != [n.removeprefix("data") for n in own]:
+        raise ValueError(
+            f"{argument} holds {', '.join(names)} but data holds {', '.join(own)}; "
             "give them the same structure"
         )
-    return rows
+    return _rows(argument, list(map(_matched, found, names, originals, own)), names, tree)

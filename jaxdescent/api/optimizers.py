@@ -1,5 +1,6 @@
 """Reads the `optimizer` argument, and traces the optimizer's part of a step."""
 
+import dataclasses
 import functools
 import inspect
 from dataclasses import dataclass
@@ -17,13 +18,14 @@ from jaxdescent.lane.objective import Objective, keywords
 from jaxdescent.lane.state import Leaves, Point
 from jaxdescent.lane.traced import Traced, is_transformed, trace, trace_each
 from jaxdescent.methods.rules import RULES, Optimizer, adam, adamw
+from jaxdescent.results.tables import shown
 
 # These close over nothing and never call the loss, so tracing them again would show nothing new.
 _UNCHANGING = [*RULES.values(), *(getattr(optax, name, None) for name in RULES)]
 
 
 class NeedsNumberError(TypeError):
-    """The factory cannot take a traced value."""
+    """The optimizer failed on a traced rate. It may yet take a plain number."""
 
 
 def _is_built(optimizer: Any) -> bool:
@@ -36,10 +38,14 @@ class Factory:
 
     source: Any
     axes: frozenset[str] = frozenset()  # the grid axes that it takes
+    number: float | None = None  # the rate, where it must be known; lanes then scale the updates
 
     @property
     def is_built(self) -> bool:
         return _is_built(self.source)
+
+    def at(self, number: float) -> "Factory":
+        return dataclasses.replace(self, number=number)
 
     def names(self) -> set[str]:
         return set() if self.is_built else keywords(self.source, 1) - {"learning_rate"}
@@ -52,22 +58,44 @@ class Factory:
         if self.is_built:
             return optax.chain(self.source, optax.scale(rate))
         named = {name: values[name] for name in self.axes}
-        try:
-            if "learning_rate" in keywords(self.source, 0):
-                optimizer = self.source(learning_rate=rate, **named)
-            else:
-                optimizer = self.source(rate, **named)
-        except jax.errors.ConcretizationTypeError as error:
-            raise NeedsNumberError(
-                "optimizer needs its rate as a plain number, so it cannot be swept; "
-                "write it with jax.numpy in place of Python's `if`, `min` or `float`"
-            ) from error
+        given = rate if self.number is None else self.number
+        if "learning_rate" in keywords(self.source, 0):
+            optimizer = self.source(learning_rate=given, **named)
+        else:
+            optimizer = self.source(given, **named)
         if not _is_built(optimizer):
             raise TypeError(
                 f"optimizer returned a {type(optimizer).__name__}; give a function from a "
                 "learning rate to an optax.GradientTransformation"
             )
-        return optimizer
+        return optimizer if self.number is None else optax.chain(optimizer, optax.scale(rate))
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    return _unwrapped(optimizer.func) if isinstance(optimizer, functools.partial) else optimizer
+
+
+def name_of(optimizer: Any) -> str:
+    """As people would write it. Some of optax's factories are partials, which have no name."""
+    if isinstance(optimizer, functools.partial):
+        listed = (n for m in (optax, optax.contrib) for n, f in vars(m).items() if f is optimizer)
+        settings = ", ".join(f"{name}={shown(value)}" for name, value in optimizer.keywords.items())
+        return next(listed, f"{name_of(optimizer.func)}({settings})")
+    return getattr(optimizer, "__name__", str(optimizer))
+
+
+def _refuse_parts(factory: Any) -> None:
+    """optax's wrappers and bare transformations take no rate: they would climb, or misread it."""
+    function = _unwrapped(factory)
+    is_from_optax = inspect.isroutine(function) or inspect.isclass(function)
+    is_from_optax = is_from_optax and (function.__module__ or "").startswith("optax")
+    names = inspect.signature(factory).parameters
+    if is_from_optax and not any("learning_rate" in name or name == "lr" for name in names):
+        raise TypeError(
+            f"optimizer is optax's {name_of(factory)}, which takes no learning rate; build it "
+            "into a function of the rate, such as "
+            "lambda rate: optax.chain(optax.scale_by_adam(), optax.sgd(rate))"
+        )
 
 
 def read_optimizer(optimizer: Any) -> Factory:
@@ -76,6 +104,8 @@ def read_optimizer(optimizer: Any) -> Factory:
         return Factory(RULES[one_of("optimizer", optimizer.lower(), RULES, hint)])
     if not (callable(optimizer) or _is_built(optimizer)):
         raise TypeError(f"optimizer is {optimizer!r}; give a factory such as jd.adam or optax.lion")
+    if not _is_built(optimizer):
+        _refuse_parts(optimizer)
     return Factory(optimizer)
 
 
@@ -91,6 +121,10 @@ def read_single(optimizer: Any, learning_rate: Any) -> tuple[Factory, Any]:
         return factory, non_negative("learning_rate", learning_rate, 0)
     if factory.source in (adam, adamw):
         return factory, non_negative("learning_rate", 1e-3, 0)
+    if _unwrapped(factory.source) in (optax.adadelta, optax.scale_by_learning_rate):
+        # Left without a rate, these do not turn the gradient round.
+        rate = inspect.signature(factory.source).parameters["learning_rate"].default
+        return factory, non_negative("learning_rate", 1.0 if rate is None else rate, 0)
     if not factory.is_built:
         try:
             inspect.signature(factory.source).bind()
@@ -116,10 +150,15 @@ def trace_optimizer(
 ) -> Updater:
     """`loss_inputs` holds a (batch, key) for each shape of batch."""
     build = functools.partial(_trace_optimizer, factory, objective, point, factor, loss_inputs)
-    if factory.source not in _UNCHANGING or objective.axes.fixed or is_transformed():
-        return build()
-    what = factory, objective.axes.traced
-    return cached(what, (objective.layout.trained_tree(point.params), point, factor), build)
+    try:
+        if factory.source not in _UNCHANGING or objective.axes.fixed or is_transformed():
+            return build()
+        what = factory, objective.axes.traced, objective.axes.integers
+        return cached(what, (objective.layout.trained_tree(point.params), point, factor), build)
+    except Exception as error:
+        if factory.is_built or factory.number is not None:
+            raise
+        raise NeedsNumberError from error
 
 
 def _trace_optimizer(
@@ -134,6 +173,11 @@ def _trace_optimizer(
             raise ValueError(
                 "optimizer needs a gradient for each row, and jaxdescent takes one for each "
                 "batch; use an optimizer without differential privacy"
+            )
+        if states_of_type(state, optax.LookaheadState):
+            raise ValueError(
+                "optimizer is optax.lookahead, which needs two copies of the params, and "
+                "jaxdescent holds one; use its inner optimizer, or optax.contrib.schedule_free"
             )
         leaves, seen["tree"] = jax.tree.flatten(state)
         seen["keys"] = list(map(key_impl, leaves))

@@ -1,5 +1,6 @@
 """`minimize` and `fit`: one run."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -7,8 +8,9 @@ import jax
 import numpy as np
 
 from jaxdescent.api.arguments import Training
-from jaxdescent.api.optimizers import Factory, NeedsNumberError, read_single
+from jaxdescent.api.optimizers import NeedsNumberError, read_single
 from jaxdescent.api.study import Study
+from jaxdescent.driver.diagnosis import diagnose
 from jaxdescent.driver.loop import run_job
 from jaxdescent.lane.objective import Axes
 from jaxdescent.lane.pure import run_pure
@@ -43,6 +45,8 @@ def fit(
         tol: Stop once the norm of the gradient over all the data is below it.
         validation, metrics: Held-out data, and a dict of functions like the loss. They are
             evaluated each epoch, or each `eval_every` steps.
+        eval_batch_size: Report each figure as a mean over batches of this size, for a loss that
+            couples its rows and cannot take them all at once.
         patience: Stop after this many evaluations with no gain, and return the best params seen.
         select, mode: The score to follow, such as `select="accuracy", mode="max"`.
         state: What the loss carries from step to step, without training it.
@@ -67,9 +71,11 @@ def fit(
     shown_rate = None if factory.is_built else rate
     try:
         job = study.job(factory, [rate[None]], Axes((), {}), lanes=1)
-    except NeedsNumberError:
-        built = Factory(factory(float(rate), {}))
-        job = study.job(built, [np.ones(1)], Axes((), {}), lanes=1)
+    except NeedsNumberError as error:
+        if isinstance(rate, jax.core.Tracer):
+            raise error.__cause__ or error from None
+        job = None  # tried again out here, so that an error of its own stands alone
+    job = job or study.job(factory.at(float(rate)), [np.ones(1)], Axes((), {}), lanes=1)
     if is_transformed() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         if study.args["checkpoint"] is not None or study.args["engine"] == "fused":
             raise ValueError(
@@ -77,9 +83,12 @@ def fit(
                 "transformation; leave them out, or move the call outside"
             )
         return traced_run(study.legend(job), run_pure(job), shown_rate)
-    report = run_job(job, study.options())
+    report = run_job(job, study.options(study.place and dataclasses.replace(study.place, grid="")))
     about = {"seed": int(job.seeds[0]), "engine": report.engine, "engine_reason": report.reason}
-    run = run_of(study.legend(job), report.outcome, 0, shown_rate, {}, **about)
+    outcome = report.outcome
+    got_worse = outcome.scores[0, 0] > outcome.start_scores[0, 0]
+    about["fault"] = diagnose(job, outcome, study.machine.memory) if got_worse else ""
+    run = run_of(study.legend(job), outcome, 0, shown_rate, {}, **about)
     if report.interrupted:
         raise Interrupted(run)
     return run

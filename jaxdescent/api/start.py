@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdescent.api.data import is_typed_out
-from jaxdescent.lane.frameworks import is_equinox, unpack
+from jaxdescent.lane.frameworks import Linen, Nnx, is_equinox, unpack
 from jaxdescent.lane.keys import key_impl, raw_bits
 from jaxdescent.lane.layout import Layout, Slot, path_names
-from jaxdescent.lane.rows import narrow
+from jaxdescent.lane.rows import narrow, owned
 from jaxdescent.lane.state import Leaves
 from jaxdescent.lane.traced import array_digest, is_transformed
 
@@ -25,6 +25,7 @@ class Start(NamedTuple):
     layout: Layout
     params: Leaves
     state: Leaves
+    is_drawn: bool = False  # whether it came from a function of a key
 
     @property
     def dtype(self) -> Any:
@@ -32,8 +33,9 @@ class Start(NamedTuple):
         return np.dtype(jnp.finfo(np.result_type(*(p.dtype for p in self.params))).dtype)
 
 
-# Which of a start's trained leaves the loss reads. It raises if the loss cannot be traced.
-Reads = Callable[[Start], list[bool]]
+# Which of a start's trained leaves the loss reads, or with True, has a gradient in. It raises if
+# the loss cannot be traced.
+Reads = Callable[[Start, bool], list[bool]]
 
 
 def _kind(leaf: Any) -> str:
@@ -45,13 +47,13 @@ def _kind(leaf: Any) -> str:
     return "integer" if jnp.issubdtype(dtype, jnp.integer) else "other"
 
 
-def _unfrozen(weights: Any, trainable: Any) -> list[bool]:
-    """For each leaf of the weights, whether `trainable` lets it move."""
+def _marks(weights: Any, trainable: Any) -> list[bool | None]:
+    """For each leaf of the weights: False if it is frozen, True if it is itself marked to train."""
     paths = [path_names(path) for path, _ in jax.tree.leaves_with_path(weights)]
     if trainable is None:
-        return [True] * len(paths)
+        return [None] * len(paths)
     flags = {path_names(path): flag for path, flag in jax.tree.leaves_with_path(trainable)}
-    allowed = []
+    marks: list[bool | None] = []
     for path in paths:
         # Matching by name lets a dict stand for a module, and the other way round.
         found = [flags[path[:n]] for n in range(len(path) + 1) if path[:n] in flags]
@@ -60,8 +62,8 @@ def _unfrozen(weights: Any, trainable: Any) -> list[bool]:
                 f"trainable gives {found[0] if found else 'nothing'!r} for the param "
                 f"{'/'.join(path)!r}; give True or False for it, or for a part that contains it"
             )
-        allowed.append(bool(found[0]))
-    return allowed
+        marks.append(None if found[0] and path not in flags else bool(found[0]))
+    return marks
 
 
 def _in_equinox(weights: Any) -> list[bool]:
@@ -115,40 +117,41 @@ def _split(models: Sequence[Any], state: Any, trained: set[int]) -> Start:
             slots.append(Slot("carried", len(carried), key_impl=key_impl(leaf)))
             carried.append(_stack(values, name))
         else:
-            slots.append(Slot("constant", value=leaf))
+            slots.append(Slot("constant", value=owned(leaf)))
     return Start(Layout(tree, tuple(slots), packaging), params, carried)
 
 
-def _integers_to_train(
-    split: Callable[[set[int]], Start], floats: set[int], integers: set[int], reads: Reads
-) -> set[int]:
-    """Those that the loss uses as plain numbers, and not as an index or a size."""
+def _used_as_numbers(
+    reads: Callable[[set[int]], list[bool]], floats: set[int], integers: set[int]
+) -> set[int] | None:
+    """The integers that the loss can take as floats, and reads. None if it can take none."""
 
     def read_among(candidates: set[int]) -> set[int] | None:
         places = sorted(floats | candidates)
         try:
-            used = reads(split(set(places)))
-        except (TypeError, IndexError, ValueError):
+            used = reads(set(places))
+        except Exception:  # it needs an integer there, as an index or a size
             return None
         return {place for place, use in zip(places, used, strict=True) if use} & candidates
 
-    together = read_among(integers)
-    if together is not None:
+    if (together := read_among(integers)) is not None or len(integers) == 1:
         return together
-    alone = [read_among({place}) for place in integers]
-    if not floats and all(found is None for found in alone):
-        return integers  # the loss fails whatever we do, and its own error says why
-    return set().union(*(found or set() for found in alone))
+    alone = [found for place in integers if (found := read_among({place})) is not None]
+    return set().union(*alone) if alone else None
 
 
 def split_start(models: Sequence[Any], state: Any, trainable: Any, reads: Reads | None) -> Start:
     """`models` holds the start of each seed, or the one start of them all."""
-    weights = unpack(models[0])[1]
-    leaves, unfrozen = jax.tree.leaves(weights), _unfrozen(weights, trainable)
+    packaging, weights, _ = unpack(models[0])
+    leaves, marks, in_modules = (
+        jax.tree.leaves(weights),
+        _marks(weights, trainable),
+        _in_equinox(weights),
+    )
     # A Python number in an Equinox module is a setting, such as a dropout probability.
     kinds = [
         "other" if setting and not isinstance(leaf, _ARRAY) else _kind(leaf)
-        for leaf, setting in zip(leaves, _in_equinox(weights), strict=True)
+        for leaf, setting in zip(leaves, in_modules, strict=True)
     ]
     float_leaves = [leaf for leaf, kind in zip(leaves, kinds, strict=True) if kind == "float"]
 
@@ -157,15 +160,33 @@ def split_start(models: Sequence[Any], state: Any, trainable: Any, reads: Reads 
             return True
         return leaf.ndim > 0 and not any(isinstance(other, _ARRAY) for other in float_leaves)
 
-    floats = {place for place, kind in enumerate(kinds) if kind == "float" and unfrozen[place]}
-    integers = {
-        place
-        for place, kind in enumerate(kinds)
-        if kind == "integer" and unfrozen[place] and typed_by_hand(leaves[place])
-    }
+    def among(floats: set[int], integers: set[int], by_gradient: bool) -> set[int] | None:
+        assert reads is not None
+        return _used_as_numbers(
+            lambda t: reads(_split(models, state, t), by_gradient), floats, integers
+        )
+
+    floats, whole = (
+        {place for place, kind in enumerate(kinds) if kind == wanted and marks[place] is not False}
+        for wanted in ("float", "integer")
+    )
+    integers = {place for place in whole if typed_by_hand(leaves[place])}
+    # A framework's integer arrays are its counters and tables.
+    is_plain = not isinstance(packaging, Nnx | Linen)
+    arrays = {place for place in whole - integers if is_plain and not in_modules[place]}
     if integers and reads is not None and len(floats | integers) > 1:
-        found = _integers_to_train(lambda t: _split(models, state, t), floats, integers, reads)
+        found = among(floats, integers, False) or set()
         integers = found if found or floats else integers
+    if arrays and reads is not None:
+        for place in sorted(among(floats | integers, arrays, True) or ()):
+            if not marks[place]:
+                path = jax.tree.leaves_with_path(weights)[place][0]
+                raise ValueError(
+                    f"params{jax.tree_util.keystr(path)} is an array of {leaves[place].dtype} that "
+                    "the loss uses as numbers, so it could be meant to train or to stay; give "
+                    "it as floats to train it, or mark that leaf True or False in `trainable`"
+                )
+            integers.add(place)
     if not floats | integers:
         raise ValueError(
             f"params, a {type(models[0]).__name__}, has nothing to train; give a pytree with "
@@ -174,18 +195,30 @@ def split_start(models: Sequence[Any], state: Any, trainable: Any, reads: Reads 
     return _split(models, state, floats | integers)
 
 
-def read_start(params: Any, state: Any, trainable: Any, seeds: Any, reads: Reads) -> Start:
+def _drawn(function: Callable[[Any], Any], seeds: Any, memory: int) -> list[Any]:
+    first = function(jax.random.key(seeds[0]))
+    # Each start is held as the caller's object, as a row of a stack, and by its run.
+    size = sum(3 * getattr(leaf, "nbytes", 8) + 1024 for leaf in jax.tree.leaves(first))
+    if len(seeds) > 1 and len(seeds) * size > memory:
+        raise MemoryError(
+            f"the starts of {len(seeds):,} seeds would take {len(seeds) * size:,} bytes, but the "
+            f"budget is {memory:,}; give fewer seeds, or raise `memory`"
+        )
+    return [first, *(function(jax.random.key(seed)) for seed in seeds[1:])]
+
+
+def read_start(
+    params: Any, state: Any, trainable: Any, seeds: Any, reads: Reads, memory: int
+) -> Start:
     is_function = callable(params) and jax.tree.structure(params).num_nodes == 1
-    if is_function and unpack(params)[1] is params and not is_equinox(params):
-        models = [params(jax.random.key(seed)) for seed in seeds]
-    else:
-        models = [params]
+    is_drawn = is_function and unpack(params)[1] is params and not is_equinox(params)
+    models = _drawn(params, seeds, memory) if is_drawn else [params]
     models = [np.asarray(model) if hasattr(model, "to_numpy") else model for model in models]
     start = split_start(models, state, trainable, reads)
     all_numbers = all(isinstance(leaf, numbers.Number) for leaf in jax.tree.leaves(models[0]))
     if all_numbers and is_typed_out(models[0]) and trainable is None:
         try:
-            reads(start)
+            reads(start, False)
         except (TypeError, AttributeError):  # the loss treats [1, 3] as the vector it looks like
-            return split_start([np.asarray(model) for model in models], state, None, None)
-    return start
+            start = split_start([np.asarray(model) for model in models], state, None, None)
+    return start._replace(is_drawn=is_drawn)

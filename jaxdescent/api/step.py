@@ -25,7 +25,7 @@ class Stepper(NamedTuple):
 
 
 def _split(params: Any) -> tuple[Layout, Leaves, Leaves]:
-    layout, *arrays = split_start([params], None, None, None)
+    layout, *arrays = split_start([params], None, None, None)[:3]
     trained, carried = jax.tree.map(lambda stacked: jnp.asarray(stacked[0]), arrays)
     return layout, trained, carried
 

@@ -1,6 +1,8 @@
 """One call's checked arguments, and the jobs that are built from them."""
 
+import re
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,24 +10,26 @@ import jax
 import numpy as np
 
 from jaxdescent.api.arguments import checked, read_seeds
-from jaxdescent.api.data import read_rows, read_validation
+from jaxdescent.api.data import read_held_out, read_rows
 from jaxdescent.api.optimizers import Factory
-from jaxdescent.api.staging import KEY, Stage
+from jaxdescent.api.staging import Stage
 from jaxdescent.api.start import Start, read_start
 from jaxdescent.api.timing import read_batching, read_timeline, trace_schedule
-from jaxdescent.driver.checkpoint import Place
+from jaxdescent.driver.checkpoint import Place, place_in
+from jaxdescent.driver.footprint import streams
 from jaxdescent.driver.landscape import surface
-from jaxdescent.driver.loop import Options, shared_inputs
+from jaxdescent.driver.loop import Options
 from jaxdescent.driver.machine import this_machine
 from jaxdescent.driver.tiles import take
 from jaxdescent.engines.cache import compiled
 from jaxdescent.lane.clock import Clock
+from jaxdescent.lane.flat import always_zero, arguments_read
 from jaxdescent.lane.job import Job, Ranking
-from jaxdescent.lane.objective import Axes, Objective, requests
+from jaxdescent.lane.objective import KEY, Axes, Objective, requests
 from jaxdescent.lane.program import score
 from jaxdescent.lane.rows import narrow
 from jaxdescent.lane.state import Leaves, Point
-from jaxdescent.lane.traced import is_transformed, trace, used_arguments
+from jaxdescent.lane.traced import is_transformed, trace
 from jaxdescent.methods.rules import sgd
 from jaxdescent.results.run import Legend
 
@@ -44,10 +48,11 @@ class Study:
             raise TypeError(f"loss is a {type(loss).__name__}; give a function, then the params")
         self.loss, self.grid = loss, dict(grid or {})
         self._call = loss, params, data, given
+        self.has_chosen_score = given.get("select") is not None
         self.args = args = checked(given, has_data=data is not None)
         self.seeds = read_seeds(seeds, args["seed"])
-        self.data = read_rows(data, "data")
-        self.validation = read_validation(args["validation"], self.data)
+        self.data = read_rows(data)
+        self.validation = read_held_out(args["validation"], "validation", data)
         self.batching = read_batching(self.data.count, args)
         self.machine = this_machine(args["memory"])
         self.requested = requests(loss, data is not None)
@@ -56,7 +61,14 @@ class Study:
                 "state was given but loss has no `state` parameter; add one, and return "
                 "(value, new_state)"
             )
-        self.start = read_start(params, args["state"], args["trainable"], self.seeds, self._reads)
+        self.start = read_start(
+            params,
+            args["state"],
+            args["trainable"],
+            self.seeds,
+            self._reads,
+            self.machine.host_memory,
+        )
         held_out = [] if args["validation"] is None else ["validation_loss"]
         self.score_names = ("loss", *held_out, *args["metrics"])
         sign = -1 if args["mode"] == "max" else 1
@@ -72,26 +84,41 @@ class Study:
         """The loss and the metrics of the params as they are."""
         axes = Axes((), {name: values[0] for name, values in self.grid.items()})
         job = self.job(Factory(sgd), [np.zeros(1)], axes, lanes=1)
-        args = shared_inputs(job), job.first_start
+        args = job.shared(), job.first_start
         return dict(zip(self.score_names, map(float, compiled(score, *args)(*args)), strict=True))
 
     def _objective(self, start: Start, axes: Axes) -> Objective:
         metrics, tree = self.args["metrics"], self.data.tree
         return Objective(self.loss, metrics, start.layout, axes, tree, start.dtype)
 
-    def _reads(self, start: Start) -> list[bool]:
+    def _reads(self, start: Start, by_gradient: bool) -> list[bool]:
         axes = Axes((), {name: values[0] for name, values in self.grid.items()})
         point = jax.tree.map(
             lambda x: x[0], Point(start.params, start.state, [np.zeros(1, start.dtype)])
         )
         batch = self.data.shapes(self.batching.size or self.data.count)
-        used = used_arguments(trace(self._objective(start, axes).train, point, batch, KEY))
-        return used[: len(start.params)]
+        objective = self._objective(start, axes)
+        if by_gradient:
+            gradient = trace(lambda *args: objective.gradient(*args)[2], point, batch, KEY)
+            return [not is_zero for is_zero in always_zero(gradient)]
+        return arguments_read(trace(objective.train, point, batch, KEY))[: len(start.params)]
 
-    def options(self, keep_all: bool = True, grid: str = "") -> Options:
-        folder = self.args["checkpoint"]
-        place = None if folder is None else Place(Path(folder).expanduser(), grid=grid)
+    @cached_property
+    def place(self) -> Place | None:
+        """Where its checkpoints go."""
+        folder, grid = self.args["checkpoint"], re.sub(r" at 0x\w+", "", repr(self.grid))
+        return None if folder is None else place_in(Path(folder).expanduser(), grid)
+
+    def options(self, place: Place | None, keep_all: bool = True) -> Options:
         return Options(self.machine, self.args["engine"], self.args["progress"], keep_all, place)
+
+    def is_random(self, job: Job) -> bool:
+        """Whether another seed could give another run."""
+        if self.start.is_drawn or (self.batching.size and self.batching.shuffle):
+            return True
+        measures = [m.traced for m in (job.program.on_data, job.program.on_validation) if m]
+        keyed = [job.program.gradient, *measures] if job.program.has_keys else []
+        return any(arguments_read(function)[-1] for function in keyed)
 
     def legend(self, job: Job) -> Legend:
         timeline = job.timeline
@@ -113,8 +140,9 @@ class Study:
         schedule = trace_schedule(args["schedule"], timeline.steps, start.dtype)
         state = [leaf.astype(t) for leaf, t in zip(start.state, stage.state_dtypes, strict=True)]
         return Job(
+            objective=objective,
             program=stage.program(factory, schedule, self.validation, self.ranking, args),
-            clock=Clock(schedule, self.batching, objective.wants_key),
+            clock=Clock(schedule, self.batching, stage.key is not None),
             timeline=timeline,
             data=self.data,
             validation=self.validation,
@@ -124,8 +152,8 @@ class Study:
             seeds=self.seeds,
             ranking=self.ranking,
             record_params=args["record_params"],
-            streams=stage.streams(self.data),
-            streams_validation=stage.streams(self.validation),
+            streams=streams(self.data, memory),
+            streams_validation=streams(self.validation, memory),
         )
 
 

@@ -1,17 +1,16 @@
 """`sweep`: many learning rates, seeds and other hyperparameters in one pass."""
 
-import dataclasses
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 import numpy as np
 
 from jaxdescent.api.arguments import Training, non_negative, one_of, whole_number
-from jaxdescent.api.grid import GridPlan, read_grid, route
+from jaxdescent.api.grid import SLOW_FACTORY, GridPlan, read_grid, route
 from jaxdescent.api.optimizers import Factory, read_optimizer
 from jaxdescent.api.study import Study
+from jaxdescent.driver.diagnosis import diagnose
 from jaxdescent.driver.hosts import run_on_hosts
 from jaxdescent.driver.landscape import stability_limit
 from jaxdescent.driver.ledger import Ledger, refuse_if_too_large
@@ -24,9 +23,12 @@ DEFAULT_HALVINGS = 3
 
 
 class Sweeper:
-    """A study and its optimizer, ready to be run at any rates."""
+    """A study and its optimizer, ready to be run at any rates.
 
-    def __init__(self, study: Study, prune: Any, keep: Any):
+    One that is only `for_scores` spares itself what a verdict or a plot would need.
+    """
+
+    def __init__(self, study: Study, prune: Any, keep: Any, for_scores: bool = False):
         if is_transformed():
             raise TypeError(
                 "a sweep runs on the host, and this call is inside a JAX transformation; move it "
@@ -38,7 +40,8 @@ class Sweeper:
                 "optimizer is already built, so its rate cannot be swept; pass the factory: "
                 "optax.adam rather than optax.adam(1e-3)"
             )
-        self.study = study
+        self.study, self._for_scores = study, for_scores
+        self._limit: Callable[[], float] = lambda: math.nan
         self._plan: GridPlan | None = None
         self.factory: Factory = route(study, factory)
         self.keep_all = one_of("keep", keep, ["all", "best"]) == "all"
@@ -58,29 +61,35 @@ class Sweeper:
             )
             self._plan = GridPlan(study, self.factory, rates[0], lanes, self.halvings)
             refuse_if_too_large(self._plan.first, lanes, self.keep_all, study.machine.host_memory)
+            if not self._for_scores:
+                self._limit = stability_limit(self._plan.first)
         first, jobs = self._plan.first, self._plan.jobs(rates)
-        options = study.options(self.keep_all, re.sub(r" at 0x\w+", "", repr(study.grid)))
         reports = []
         for number, (job, _) in enumerate(jobs):
-            place = options.checkpoint and options.checkpoint.part(name, number)
-            reports.append(run_on_hosts(job, dataclasses.replace(options, checkpoint=place)))
+            place = study.place and study.place.part(name, number)
+            reports.append(run_on_hosts(job, study.options(place, self.keep_all)))
             if reports[-1].interrupted:
                 break
         unstarted = [Ledger(job, self.keep_all).outcome for job, _ in jobs[len(reports) :]]
         outcomes = [report.outcome for report in reports] + unstarted
+        outcome = merge(outcomes, [numbers for _, numbers in jobs])
+        reasons = [report.reason for report in reports] + [SLOW_FACTORY] * self._plan.is_per_rate
         result = Sweep(
             learning_rates=rates,
             grid=study.grid,
             seeds=study.seeds,
             engine="+".join(dict.fromkeys(report.engine for report in reports)),
-            engine_reason="; ".join(dict.fromkeys(report.reason for report in reports)),
+            engine_reason="; ".join(dict.fromkeys(reasons)),
             seconds=sum(report.seconds for report in reports),
             has_data=study.data.count > 0,
             is_plain_descent=not first.program.init.outputs,
             legend=study.legend(first),
             ranking=study.ranking,
-            outcome=merge(outcomes, [numbers for _, numbers in jobs]),
-            stability_limit=stability_limit(first),
+            outcome=outcome,
+            stability_limit=self._limit,
+            is_random=any(study.is_random(job) for job, _ in jobs),
+            unranked=self._plan.unranked,
+            fault="" if self._for_scores else diagnose(jobs[0][0], outcome, study.machine.memory),
         )
         if reports[-1].interrupted:
             raise Interrupted(result)

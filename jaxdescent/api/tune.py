@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from jaxdescent.api.arguments import Training, whole_number
+from jaxdescent.api.arguments import Training, refuse_rates, whole_number
+from jaxdescent.api.confirmation import confirmed
 from jaxdescent.api.grid import read_grid
 from jaxdescent.api.study import Study
 from jaxdescent.api.sweep import Sweeper
+from jaxdescent.driver.checkpoint import OtherCallError
 from jaxdescent.lane.job import merge
 from jaxdescent.results.interrupted import Interrupted
 from jaxdescent.results.sweep import Sweep
@@ -33,45 +35,79 @@ def _combined(parts: list[Sweep]) -> Sweep:
         parts[-1],
         learning_rates=np.sort(rates),
         seconds=sum(part.seconds for part in parts),
+        fault=parts[0].fault if all(part.fault for part in parts) else "",
         outcome=merge([part.outcome for part in parts], [share.reshape(-1) for share in shares]),
     )
 
 
-def _bracket(tried: Sweep) -> tuple[float, float, float]:
-    """The powers of ten of the most promising rate, and of the bounds on either side of it."""
+def _promising(tried: Sweep) -> list[int]:
+    """The places of the rates to refine around."""
+    if tried.fault:  # no rate can help, so there is no reason to go further afield
+        return [len(tried) // 2]
+    if tried.best_index is None:
+        return [0]
+    means, best = tried.along_rates(tried.merit).mean(axis=1), tried.best_index[0]
+    if "no_progress" in tried.verdict.flags:
+        # Rates that changed nothing are too small, so the answer lies above the last of them.
+        return [int(np.flatnonzero(np.isclose(means, means[best], rtol=1e-5, atol=0))[-1])]
+    # Past the first valley, a better score may be luck.
+    halfway = (means[np.isfinite(means)][0] + means[best]) / 2
+    valleys = np.flatnonzero((means[:best] < means[1 : best + 1]) & (means[:best] < halfway))
+    return [int(valleys[0]), best] if len(valleys) and tried.is_random else [best]
+
+
+def _refined(tried: Sweep, places: list[int], left: int) -> np.ndarray:
     powers = np.log10(tried.learning_rates)
     bounds = np.concatenate([[powers[0] - _WIDENING], powers, [powers[-1] + _WIDENING]])
-    place = 0 if tried.best_index is None else tried.best_index[0]
-    if tried.best_index is not None and "no_progress" in tried.verdict.flags:
-        # Rates that changed nothing are too small, so the answer lies above the last of them.
-        means = tried.along_rates(tried.merit).mean(axis=1)
-        place = int(np.flatnonzero(np.isclose(means, means[place], rtol=1e-5, atol=0))[-1])
-    return bounds[place], bounds[place + 1], bounds[place + 2]
+    found = []
+    for place, share in zip(places, np.array_split(np.arange(left), len(places)), strict=True):
+        low, middle, high = bounds[place : place + 3]
+        count = len(share) if high - low <= _NARROW or len(share) < 4 else len(share) // 2
+        below = round(count * (middle - low) / (high - low))
+        sides = np.linspace(low, middle, below + 2), np.linspace(middle, high, count - below + 2)
+        found += [side[1:-1] for side in sides]
+    return 10.0 ** np.concatenate(found)
 
 
-def _refined(tried: Sweep, left: int) -> np.ndarray:
-    low, middle, high = _bracket(tried)
-    count = left if high - low <= _NARROW or left < 4 else left // 2
-    below = round(count * (middle - low) / (high - low))
-    sides = np.linspace(low, middle, below + 2), np.linspace(middle, high, count - below + 2)
-    return 10.0 ** np.concatenate([side[1:-1] for side in sides])
+def _next_rates(tried: Sweep, left: int) -> Iterator[np.ndarray]:
+    """Our choice, then all that a checkpoint of format version 1 might hold in its place."""
+    yield _refined(tried, _promising(tried), left)
+    yield from (_refined(tried, [place], left) for place in range(len(tried)))
+
+
+def _run_round(
+    sweeper: Sweeper, choices: Iterator[np.ndarray], name: str, most_rates: int
+) -> Sweep:
+    refusals = []
+    for rates in choices:
+        try:
+            return sweeper.run(rates, name, most_rates)
+        except OtherCallError as refusal:
+            if refusal.different != ["learning_rates"]:
+                raise
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 def search(sweeper: Sweeper, most_rates: int, name: str) -> Sweep:
-    count = (most_rates + 1) // 2
-    rates = 10.0 ** np.interp(
-        np.linspace(0, len(_OPENING) - 1, count), range(len(_OPENING)), _OPENING
-    )
+    spread = np.linspace(0, len(_OPENING) - 1, (most_rates + 1) // 2)
+    choices = iter([10.0 ** np.interp(spread, range(len(_OPENING)), _OPENING)])
     parts: list[Sweep] = []
     while True:
+        label = f"{name}-round{len(parts) + 1}"
         try:
-            parts.append(sweeper.run(rates, f"{name}-round{len(parts) + 1}", most_rates))
+            parts.append(_run_round(sweeper, choices, label, most_rates))
         except Interrupted as stop:
             raise Interrupted(_combined([*parts, stop.partial])) from None
         tried = _combined(parts)
         if len(tried) >= most_rates:
-            return tried
-        rates = _refined(tried, most_rates - len(tried))
+            break
+        choices = _next_rates(tried, most_rates - len(tried))
+    # A search that format version 1 finished keeps its winner: later work may rest on it.
+    place = sweeper.study.place
+    return (
+        tried if place and place.part(label, 0).has_version_1 else confirmed(sweeper, tried, name)
+    )
 
 
 def tune(
@@ -89,12 +125,14 @@ def tune(
     """Find the best rate, anywhere from 1e-9 to 1e9. It takes `sweep`'s arguments, but no rates.
 
     Half of `max_rates` bracket the best, and the rest refine it. Every run gets the full budget.
-    The result is a `Sweep` of all that were tried.
+    Where seeds matter, the finalists then run on other seeds, which decide the best. The result is
+    a `Sweep` of all the rates that were tried.
 
     >>> result = jd.tune(lambda w: 5e4 * w**2, 1.0, optimizer=jd.sgd, steps=3)
     >>> print(f"{result.best.learning_rate:.0e}")
     1e-05
     """
+    refuse_rates(training, "tune")
     most_rates = whole_number("max_rates", max_rates, 8)
     study = Study(loss, params, data, training, seeds, read_grid(grid))
     return search(Sweeper(study, prune, keep), most_rates, "tune")

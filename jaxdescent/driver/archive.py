@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from jaxdescent.lane.traced import array_digest
 
-FORMAT, VERSION = "jaxdescent", 1
+FORMAT, VERSION = "jaxdescent", 2
 SCRATCH_PREFIX = ".jaxdescent-saving-"
 
 
@@ -27,20 +27,26 @@ def _is_native(dtype: np.dtype) -> bool:
     return dtype.kind in "biuf" and dtype.isbuiltin == 1
 
 
-def _is_ours(path: Path) -> bool:
+def header(path: Path) -> dict[str, Any] | None:
+    """The file's JSON, unchecked; None if it is not one of ours."""
     try:
         with safe_open(path, "numpy") as file:
-            return (file.metadata() or {}).get("format") == FORMAT
-    except (SafetensorError, OSError):
-        return False
+            metadata = file.metadata() or {}
+        return json.loads(metadata["json"]) if metadata.get("format") == FORMAT else None
+    except (SafetensorError, OSError, KeyError, ValueError):
+        return None
+
+
+def refuse_to_replace_others(path: Path) -> None:
+    if path.exists() and not (path.is_file() and (header(path) or path.stat().st_size == 0)):
+        raise FileExistsError(
+            f"path {str(path)!r} exists and is not a jaxdescent file; use another"
+        )
 
 
 def write(path: Path, content: Any, arrays: dict[str, Any]) -> None:
     """Replace `path` in one step, or leave it as it was."""
-    if path.exists() and not (path.is_file() and (_is_ours(path) or path.stat().st_size == 0)):
-        raise FileExistsError(
-            f"path {str(path)!r} exists and is not a jaxdescent file; use another"
-        )
+    refuse_to_replace_others(path)
     tensors, as_bytes = {}, {}
     for name, value in arrays.items():
         array = np.asarray(value, order="C")  # safetensors would scramble any other order
@@ -68,7 +74,8 @@ def write(path: Path, content: Any, arrays: dict[str, Any]) -> None:
         ) from error
 
 
-def read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
+def read(path: Path) -> tuple[int, Any, dict[str, np.ndarray]]:
+    """The format version, the content and the arrays."""
     if not path.is_file():
         raise FileNotFoundError(
             f"path {str(path)!r} is not a file; give the path that was saved to"
@@ -93,7 +100,7 @@ def read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
         )
     for name, (dtype, shape) in document["as_bytes"].items():
         tensors[name] = tensors[name].view(jnp.dtype(dtype)).reshape(shape)
-    return document["content"], tensors
+    return document["version"], document["content"], tensors
 
 
 def numbered(prefix: str, leaves: list[Any]) -> dict[str, Any]:

@@ -1,23 +1,28 @@
 """Saves a running job between two chunks, and puts it back."""
 
 import glob
-import hashlib
 import shutil
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 import jax
+import numpy as np
 
-from jaxdescent.driver import archive
+from jaxdescent.driver import archive, format1
+from jaxdescent.driver.identity import (
+    are_close,
+    calls_back,
+    identity_of,
+    scores_still_hold,
+    witness,
+)
 from jaxdescent.driver.tiles import lane_shapes
 from jaxdescent.driver.wave import Waves
 from jaxdescent.lane.job import Job
-from jaxdescent.lane.rows import Rows
-from jaxdescent.lane.traced import Traced, array_digest
+from jaxdescent.lane.state import Status
 
 LEAST_SECONDS = 2.0  # between saves
 MOST_SHARE = 0.025  # of the time that saving may take
@@ -30,72 +35,48 @@ class Place:
     folder: Path
     name: str = "job"
     grid: str = ""  # the grid as the caller gave it: a job holds only its traced axes
+    began_as: int = archive.VERSION  # the format version under which the call was first made
 
     def part(self, name: str, number: int) -> "Place":
-        return Place(self.folder, (name or self.name) + (f"-{number}" if number else ""), self.grid)
+        return replace(self, name=(name or self.name) + (f"-{number}" if number else ""))
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"{self.name}{_host()}.safetensors"
+
+    @property
+    def has_version_1(self) -> bool:
+        """Whether its file is still as that version wrote it. A finished one always stays so."""
+        return (archive.header(self.path) or {}).get("version") == 1
 
 
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("".join(parts).encode()).hexdigest()
+def _host() -> str:
+    return f"-host{jax.process_index()}" if jax.process_count() > 1 else ""
 
 
-def _of_arrays(tree: Any) -> str:
-    return _digest(map(array_digest, jax.tree.leaves(tree)))
+def place_in(folder: Path, grid: str) -> Place:
+    documents = filter(None, map(archive.header, folder.glob("*.safetensors")))
+    saved = [d["content"] for d in documents if d["content"]["kind"] == "checkpoint"]
+    began_as = min((content.get("began_as", 1) for content in saved), default=archive.VERSION)
+    return Place(folder, grid=grid, began_as=began_as)
 
 
-def _of_rows(rows: Rows) -> str:
-    return _digest(_of_arrays(rows.read(piece)) for piece in rows.pieces())
+class OtherCallError(ValueError):
+    """The checkpoint was made by a call that differs from this one in `different`."""
 
-
-def _of_code(*functions: Traced | None) -> str:
-    present = [function for function in functions if function is not None]
-    return _digest([_of_arrays(present), *(c.lasting_digest for f in present for c in f.codes)])
-
-
-def _identity(job: Job, place: Place, keep_all: bool) -> list[dict[str, str]]:
-    """The caller's values, then the code, which also changes when the values' shapes do."""
-    timeline, program = job.timeline, job.program
-    batching, validation = timeline.batching, program.on_validation
-    values = {
-        "learning_rates": _of_arrays(job.hyper[0]),
-        "grid": place.grid,
-        "seeds": _of_arrays(job.seeds),
-        "params or state": _of_arrays(job.starts),
-        "data": _of_rows(job.data),
-        "validation": _of_rows(job.validation),
-        "batch_size, drop_last or shuffle": str(
-            (batching.size, batching.drop_last, batching.shuffle)
-        ),
-        "epochs or steps": str(timeline.steps),
-        "tol or patience": str((program.tol, program.patience)),
-        "select or mode": str((job.ranking.column, job.ranking.sign)),
-        "keep or record_params": str((keep_all, job.record_params)),
-    }
-    code = {
-        "loss": _of_code(program.gradient),
-        "optimizer": _of_code(program.init, program.update),
-        "schedule": _of_code(job.clock.schedule),
-        "eval_every": str(timeline.review_every),
-        "prune": str(timeline.rungs),
-        "history_length": str((timeline.stride, timeline.review_stride)),
-    }
-    return [
-        values,
-        code,
-        {"metrics": _of_code(program.on_data.traced, validation.traced if validation else None)},
-    ]
+    different: list[str]
 
 
 class Checkpoint:
     """Holds the folder's lock for the length of a `with` block."""
 
     def __init__(self, place: Place, job: Job, keep_all: bool):
-        host = f"-host{jax.process_index()}" if jax.process_count() > 1 else ""
         if place.folder.exists() and not place.folder.is_dir():
             raise NotADirectoryError(f"checkpoint {str(place.folder)!r} is a file; give a folder")
-        self._path = place.folder / f"{place.name}{host}.safetensors"
-        self._lock = filelock.FileLock(place.folder / f".jaxdescent{host}.lock", timeout=0)
-        self._identity = _identity(job, place, keep_all)
+        self._path = place.path
+        self._lock = filelock.FileLock(place.folder / f".jaxdescent{_host()}.lock", timeout=0)
+        self._identity, self._began_as = identity_of(job, place.grid, keep_all), place.began_as
+        self._witness = witness(job) if calls_back(job) else None
         self._next_save = time.monotonic() + LEAST_SECONDS
 
     def __enter__(self) -> "Checkpoint":
@@ -121,14 +102,18 @@ class Checkpoint:
 
     def save(self, waves: Waves) -> None:
         began, arrays = time.monotonic(), {}
+        if len(waves.lanes):
+            arrays["wave"] = waves.lanes
         if waves.tiles:
-            live, state = waves.live_state()
-            arrays = {"wave": waves.lanes, "live": live}
+            arrays["live"], arrays["live_steps"], state = waves.live_state()
             arrays |= archive.numbered("lane", jax.tree.leaves(state))
+        arrays |= archive.numbered("hyper", waves.job.hyper)
         arrays |= archive.numbered("outcome", jax.tree.leaves(waves.ledger.outcome))
         content = {
             "kind": "checkpoint",
             "identity": self._identity,
+            "witness": self._witness,
+            "began_as": self._began_as,
             "jax": jax.__version__,
             "step": waves.step,
             "seconds": waves.ledger.seconds,
@@ -137,33 +122,52 @@ class Checkpoint:
         now = time.monotonic()
         self._next_save = now + max(LEAST_SECONDS, (now - began) / MOST_SHARE)
 
-    def _check_same_call(self, content: dict[str, Any]) -> None:
+    def _refuse(self, different: list[str], content: dict[str, Any]) -> None:
+        version = [f"jax version ({content['jax']})"] * (content["jax"] != jax.__version__)
+        error = OtherCallError(
+            f"checkpoint {str(self._path.parent)!r} was made with different "
+            f"{'; '.join(different + version)}. Repeat the original call to resume it, or give "
+            "this call its own folder"
+        )
+        error.different = different
+        raise error
+
+    def _check_digests(self, job: Job, version: int, content: dict[str, Any]) -> list[str]:
+        """Raises if it is another call's. Gives the parts that digests cannot vouch for."""
+        unsure = ["loss, metrics or optimizer (a callback returns something else)"] * calls_back(
+            job
+        )
+        for saved, ours in zip(content["identity"], self._identity, strict=True):
+            different = [name for name in ours if saved[name] != ours[name]]
+            if version == 1:
+                different = [
+                    n for n in different if not format1.is_same_in_blocks(job, n, saved[n])
+                ]
+                unsure += [name for name in different if format1.was_revised(job, name)]
+            if different := [name for name in different if name not in unsure]:
+                self._refuse(different, content)
+        return unsure
+
+    def restore(self, waves: Waves) -> None:
+        """Put back what was saved, if anything."""
+        if not self._path.exists():
+            return
+        version, content, arrays = archive.read(self._path)
         if content["kind"] != "checkpoint":
             raise ValueError(
                 f"{str(self._path)!r} is a saved result; give checkpoint another folder"
             )
-        for saved, ours in zip(content["identity"], self._identity, strict=True):
-            if different := [name for name in ours if saved[name] != ours[name]]:
-                if content["jax"] != jax.__version__:
-                    different.append(f"jax version ({content['jax']})")
-                raise ValueError(
-                    f"checkpoint {str(self._path.parent)!r} was made with different "
-                    f"{'; '.join(different)}. Repeat the original call to resume it, or give "
-                    "this call its own folder"
-                )
-
-    def restore(self, waves: Waves) -> bool:
-        """Put back what was saved, if anything. True if that leaves a wave under way."""
-        if not self._path.exists():
-            return False
-        content, arrays = archive.read(self._path)
-        self._check_same_call(content)
-        ledger = waves.ledger
-        outcome = archive.in_order("outcome", arrays)
-        ledger.outcome = jax.tree.structure(ledger.outcome).unflatten(outcome)
-        ledger.done, ledger.seconds = arrays["done"], content["seconds"]
+        job, ledger = waves.job, waves.ledger
+        unsure = self._check_digests(job, version, content)
+        outcome = jax.tree.structure(ledger.outcome).unflatten(archive.in_order("outcome", arrays))
+        steps_alike = not content.get("witness") or are_close(self._witness, content["witness"])
+        if unsure and not (steps_alike and scores_still_hold(job, outcome, arrays["done"])):
+            self._refuse(unsure, content)
+        outcome.scores[outcome.status == Status.DIVERGED, : job.loss_count] = np.inf  # 1 had NaN
+        ledger.outcome, ledger.done, ledger.seconds = outcome, arrays["done"], content["seconds"]
         if "wave" in arrays:
-            tree = jax.tree.structure(lane_shapes(waves.job))
-            state = tree.unflatten(archive.in_order("lane", arrays))
-            waves.resume(arrays["wave"], content["step"], arrays["live"], state)
-        return "wave" in arrays
+            live, step = arrays.get("live", np.zeros(0, int)), content["step"]
+            leaves = archive.in_order("lane", arrays)
+            state = jax.tree.structure(lane_shapes(job)).unflatten(leaves) if leaves else None
+            steps = arrays.get("live_steps", np.full(len(live), step))
+            waves.resume(arrays["wave"], step, live, steps, state)

@@ -13,6 +13,7 @@ from jaxdescent.engines.base import Engine, UnsupportedError
 from jaxdescent.engines.fused.cpu import CpuEngine, this_processor
 from jaxdescent.engines.fused.gpu import GpuEngine, shared_memory_limit
 from jaxdescent.engines.xla import XlaEngine
+from jaxdescent.lane.cost import most_matrices
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.timeline import ceil_div
 
@@ -70,7 +71,12 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
     # With no matmul, vectors can run across the lanes instead of along a short axis.
     axis = -1 if machine.is_cpu and not cost.flops and cost.elements < 32 * cost.operations else 0
     options = (_ONE_THREAD if job.lanes > width else ()) if machine.is_cpu else GPU_TUNING.options
-    return XlaEngine(devices, width, axis, seconds / len(devices), options)
+    # LAPACK on a batch holds one of XLA's threads while it waits for the others, so several such
+    # calls at once can wait for ever. One matrix at a time needs no other thread.
+    in_turn = machine.is_cpu and most_matrices(*job.program.functions) > 0
+    return XlaEngine(
+        devices, width, 0 if in_turn else axis, seconds / len(devices), options, in_turn
+    )
 
 
 def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
@@ -134,7 +140,7 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
     return fused, "the model is small enough for one kernel to beat separate operations"
 
 
-def landmark_engine(job: Job, engine: Engine, machine: Machine) -> Engine:
+def start_engine(job: Job, engine: Engine, machine: Machine) -> Engine:
     """The start is often one point. For a large model, a whole tile of it would be a waste."""
     batch = job.timeline.batching.size or max(1, job.data.count)
     tile_seconds = (

@@ -53,10 +53,10 @@ class Chunks:
         if clock.batching.size or clock.schedule or clock.has_keys:
             self._ticks = compiled(Clock.ticks, clock, np.uint32(0), np.int32(0), length=capacity)
 
-    def spans(self, start: int) -> Iterator[tuple[int, int]]:
-        """The first step and the end of each chunk from `start` on."""
+    def spans(self, start: int, pause: int = 0) -> Iterator[tuple[int, int]]:
+        """The first step and the end of each chunk from `start` on. One ends at `pause`."""
         timeline = self.job.timeline
-        for barrier in (*timeline.rungs, timeline.steps):
+        for barrier in sorted({pause, *timeline.rungs, timeline.steps}):
             while start < barrier:
                 stop = min(start + self.plan.chunk_steps, barrier)
                 yield from self._runs(start, stop) if self.plan.fixes_counts else [(start, stop)]

@@ -1,4 +1,7 @@
-"""The shape of the loss around a job's start: its curvature, and its surface for plots."""
+"""The shape of the loss around a job's start: its curvature, and its surface for plots.
+
+Both are worked out only when asked for, so they keep copies of what the caller could still change.
+"""
 
 import functools
 import math
@@ -11,44 +14,77 @@ from jax.flatten_util import ravel_pytree
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from jaxdescent.engines.cache import compiled
+from jaxdescent.lane.blocks import Blocks, over_rows
+from jaxdescent.lane.clock import key_data
 from jaxdescent.lane.job import Job
-from jaxdescent.lane.program import Shared, full_gradient, score
-from jaxdescent.lane.state import Point
+from jaxdescent.lane.program import loss_gradient
+from jaxdescent.lane.rows import Data, Rows, Sample, owned
+from jaxdescent.lane.state import Leaves, Point
+from jaxdescent.lane.traced import Traced
 
-SAMPLE_ROWS = 4096  # of data so large that it is evaluated in blocks
+SAMPLE_ROWS, SAMPLE_BLOCK = 4096, 16
+WHOLE_ROWS, WHOLE_BYTES = 2**16, 2**23  # data beyond either is sampled, if its rows can be split
 
 
-def _hessian_times(shared: Shared, point: Point, vector: Any) -> Any:
+def _rows_to_use(rows: Rows, blocks: Blocks | None) -> tuple[Data, Blocks | None]:
+    is_small = rows.count <= WHOLE_ROWS and rows.nbytes <= WHOLE_BYTES
+    if blocks is None or is_small or rows.count < 2 * max(SAMPLE_ROWS, blocks.size):
+        return owned(rows.whole()), blocks
+    size = blocks.size if blocks.averaged else SAMPLE_BLOCK
+    starts = (
+        np.linspace(0, rows.count // size - 1, max(1, SAMPLE_ROWS // size)).astype(np.int32) * size
+    )
+    leaves = rows.read((starts[:, None] + np.arange(size)).reshape(-1))
+    return Sample(leaves, starts, tuple(rows.shapes(rows.count))), Blocks(size, blocks.averaged)
+
+
+def _on_rows(job: Job, function: Callable[..., Any]) -> Callable[[np.ndarray], np.ndarray]:
+    """`function(measure, start, rows, key, array)` over the data, as a function of the array."""
+    measure, start = owned((job.program.on_data.traced, job.first_start))
+    seed = np.asarray(job.seeds[0]) if job.program.has_keys else None
+    x64, dtype = jax.config.jax_enable_x64, job.score_dtype  # type: ignore[attr-defined]
+    rows = functools.cache(functools.partial(_rows_to_use, job.data, job.program.on_data.blocks))
+    if not all(isinstance(leaf, jax.Array) for leaf in job.data.leaves):
+        rows()
+
+    def call(array: np.ndarray) -> np.ndarray:
+        with jax.enable_x64(x64):
+            data, blocks = rows()
+            args = measure, start, data, seed, array.astype(dtype)
+            return np.asarray(compiled(function, *args, blocks=blocks)(*args), float)
+
+    return call
+
+
+def _key(seed: Any) -> Any:
+    return None if seed is None else key_data(seed, -1)
+
+
+def _hessian_times(
+    measure: Traced, point: Point, data: Data, seed: Any, vector: Any, blocks: Blocks | None
+) -> Any:
     flat, unravel = ravel_pytree(point.params)
 
-    def gradient(at: Any) -> Any:
-        return ravel_pytree(full_gradient(shared, point._replace(params=unravel(at)))[1])[0]
+    def on_rows(rows: Leaves) -> Any:
+        def gradient(at: Any) -> Any:
+            moved = point._replace(params=unravel(at))
+            return ravel_pytree(loss_gradient(measure, moved, rows, _key(seed))[1])[0]
 
-    # Reverse mode twice, which a custom_vjp allows; the Hessian is symmetric.
-    return jax.vjp(gradient, flat)[1](vector)[0]
+        # Reverse mode twice, which a custom_vjp allows; the Hessian is symmetric.
+        return jax.vjp(gradient, flat)[1](vector)[0]
+
+    return over_rows(on_rows, data, blocks)
 
 
-def _largest_curvature(job: Job) -> float:
-    point, blocks = job.first_start, job.program.on_data.blocks
-    if any(np.iscomplexobj(leaf) for leaf in point.params):
-        return math.nan
-    rows = count = job.data.count
-    if blocks:
-        count = min(rows // blocks.size, max(1, SAMPLE_ROWS // blocks.size)) * blocks.size
-    sample = job.data.read(np.linspace(0, rows - 1, count).round().astype(int))
-    shared = jax.device_put(Shared(job.program, sample, [], np.asarray(job.seeds[0])))
-    size = sum(leaf.size for leaf in point.params)
-    start = np.random.default_rng(0).standard_normal(size).astype(job.score_dtype)
-    product = compiled(_hessian_times, shared, point, start)
-
+def _largest_eigenvalue(product: Callable[[np.ndarray], np.ndarray], size: int) -> float:
     def times(vector: np.ndarray) -> np.ndarray:
-        result = np.asarray(product(shared, point, vector.reshape(-1).astype(start.dtype)), float)
-        if not np.isfinite(result).all():
+        if not np.isfinite(result := product(vector.reshape(-1))).all():
             raise FloatingPointError
-        return result * (rows / count if blocks and blocks.summed[0] else 1)
+        return result
 
     if size <= 8:
         return float(np.linalg.eigvalsh([times(unit) for unit in np.eye(size)])[-1])
+    start = np.random.default_rng(0).standard_normal(size)
     if not times(start).any():
         return 0.0
     hessian = LinearOperator((size, size), times, dtype=float)
@@ -56,14 +92,16 @@ def _largest_curvature(job: Job) -> float:
 
 
 def stability_limit(job: Job) -> Callable[[], float]:
-    """It is worked out when first asked for. NaN if the loss has no second derivative there."""
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    """NaN if the loss has no second derivative at the start."""
+    params = job.first_start.params
+    if any(np.iscomplexobj(leaf) for leaf in params):
+        return lambda: math.nan
+    product, size = _on_rows(job, _hessian_times), sum(leaf.size for leaf in params)
 
     @functools.cache
     def limit() -> float:
         try:
-            with jax.enable_x64(x64):
-                curvature = _largest_curvature(job)
+            curvature = _largest_eigenvalue(product, size)
         except Exception:  # a loss may fail to differentiate twice in any number of ways
             return math.nan
         return math.inf if curvature <= 0 else 2 / curvature
@@ -71,21 +109,20 @@ def stability_limit(job: Job) -> Callable[[], float]:
     return limit
 
 
-def _heights(shared: Shared, point: Point, rows: Any) -> Any:
+def _heights(
+    measure: Traced, point: Point, data: Data, seed: Any, places: Any, blocks: Blocks | None
+) -> Any:
     unravel = ravel_pytree(point.params)[1]
-    return jax.lax.map(lambda row: score(shared, point._replace(params=unravel(row)))[0], rows)
+
+    def height(place: Any) -> Any:
+        moved = point._replace(params=unravel(place))
+        return over_rows(lambda rows: measure(moved, rows, _key(seed))[0], data, blocks)
+
+    return jax.lax.map(height, places)
 
 
 def surface(job: Job) -> Callable[[np.ndarray], np.ndarray] | None:
     """The loss at each row of an array of params, if there are few enough params to draw."""
     if not job.record_params or sum(leaf[0].size for leaf in job.starts[0]) > 2:
         return None
-
-    def heights(rows: np.ndarray) -> np.ndarray:
-        shared = Shared(
-            job.program, job.data.whole(), job.validation.whole(), np.asarray(job.seeds[0])
-        )
-        args = shared, job.first_start, rows.astype(job.score_dtype)
-        return np.asarray(compiled(_heights, *args)(*args))
-
-    return heights
+    return _on_rows(job, _heights)

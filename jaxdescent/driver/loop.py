@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdescent.driver.checkpoint import Checkpoint, Place
 from jaxdescent.driver.choice import choose_engine
+from jaxdescent.driver.diagnosis import blame_data_for_the_start
 from jaxdescent.driver.ledger import Ledger, refuse_if_too_large
 from jaxdescent.driver.machine import Machine
 from jaxdescent.driver.plan import Plan, make_plan
@@ -17,8 +18,6 @@ from jaxdescent.driver.wave import Waves
 from jaxdescent.driver.workers import Workers
 from jaxdescent.engines.base import UnsupportedError
 from jaxdescent.lane.job import Job, Outcome
-from jaxdescent.lane.program import Shared
-from jaxdescent.lane.state import Status
 from jaxdescent.lane.timeline import ceil_div
 
 
@@ -55,17 +54,6 @@ def _progress_bar(job: Job, progress: bool | None) -> Any:
     )
 
 
-def shared_inputs(job: Job) -> Shared:
-    data, validation = (
-        rows.hosted() if streams and measure and measure.blocks else rows.whole()
-        for rows, streams, measure in (
-            (job.data, job.streams, job.program.on_data),
-            (job.validation, job.streams_validation, job.program.on_validation),
-        )
-    )
-    return Shared(job.program, data, validation, np.asarray(job.seeds[0]))
-
-
 def _next_wave(ledger: Ledger, plan: Plan) -> np.ndarray:
     job = ledger.job
     left = np.flatnonzero(~ledger.done[:: len(job.seeds)])
@@ -77,28 +65,30 @@ def _next_wave(ledger: Ledger, plan: Plan) -> np.ndarray:
 
 def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any) -> None:
     job, ledger = waves.job, waves.ledger
-    resumed = checkpoint is not None and checkpoint.restore(waves)
-    start_scores = ledger.outcome.start_scores
-    if not ledger.done.all():
-        start_scores[:] = waves.landmarks.at_landmark(np.arange(job.lanes), 0)
-        waves.landmarks.blame_data(start_scores, all_diverged=False)
+    if checkpoint is not None:
+        checkpoint.restore(waves)
+    if len(left := np.flatnonzero(~ledger.done)):
+        scores = ledger.outcome.start_scores[left] = waves.start_scorer.at_start(left)
+        blame_data_for_the_start(job, scores)
 
     def after_chunk() -> None:
         bar.update(finished + len(waves.lanes) * waves.step - bar.n)
         if checkpoint is not None and waves.tiles and checkpoint.is_due():
             checkpoint.save(waves)
 
-    while not ledger.done.all():
-        finished = int(ledger.done.sum()) * job.timeline.steps
-        if not resumed:
-            waves.begin(_next_wave(ledger, waves.plan))
-        resumed = False
-        waves.run(after_chunk)
-        waves.finish()
-        if checkpoint is not None and (ledger.done.all() or checkpoint.is_due()):
+    try:
+        while not ledger.done.all():
+            finished = int(ledger.done.sum()) * job.timeline.steps
+            if not len(waves.lanes):
+                waves.begin(_next_wave(ledger, waves.plan))
+            waves.run(after_chunk)
+            waves.finish()
+            if checkpoint is not None and (ledger.done.all() or checkpoint.is_due()):
+                checkpoint.save(waves)
+    except KeyboardInterrupt:
+        if checkpoint is not None and waves.is_whole:
             checkpoint.save(waves)
-    if (ledger.outcome.status == Status.DIVERGED).all():
-        waves.landmarks.blame_data(start_scores, all_diverged=True)
+        raise
 
 
 def _out_of_memory(error: Exception) -> bool:
@@ -109,7 +99,7 @@ def _out_of_memory(error: Exception) -> bool:
 def run_job(job: Job, options: Options) -> Report:
     machine, refusal = options.machine, ""
     refuse_if_too_large(job, job.lanes, options.keep_all, machine.host_memory)
-    shared, ledger = shared_inputs(job), Ledger(job, options.keep_all)
+    shared, ledger = job.shared(), Ledger(job, options.keep_all)
     place = options.checkpoint
     checkpoint = Checkpoint(place, job, options.keep_all) if place else None
     with _progress_bar(job, options.progress) as bar, checkpoint or nullcontext():

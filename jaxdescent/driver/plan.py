@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from jaxdescent.driver.choice import landmark_engine
+from jaxdescent.driver.choice import start_engine
 from jaxdescent.driver.machine import Machine
-from jaxdescent.driver.sizes import lane_bytes, nbytes, pooled_lanes
+from jaxdescent.driver.sizes import lane_bytes, nbytes, pooled_lanes, working_bytes
 from jaxdescent.engines.base import Engine
+from jaxdescent.lane.cost import most_matrices
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.timeline import ceil_div
 
@@ -18,7 +19,7 @@ CPU_WAVE_BYTES = 2**26  # on the CPU, more lanes in flight than this gain nothin
 @dataclass(frozen=True)
 class Plan:
     engine: Engine
-    landmark_engine: Engine
+    start_engine: Engine
     workers: int
     wave_settings: int
     chunk_steps: int
@@ -59,7 +60,10 @@ def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
 
 
 def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
-    workers = machine.cores if machine.is_cpu else 1
+    affordable = machine.memory // max(1, engine.width * working_bytes(job))
+    # A loss that batches its own matrices can be safe from LAPACK's waiting only by running alone.
+    is_alone = not machine.is_cpu or most_matrices(*job.program.functions) > 1
+    workers = 1 if is_alone else max(1, min(machine.cores, affordable))
     room = machine.memory * (1 if machine.is_cpu else len(machine.devices)) // 3
     if machine.is_cpu and not job.timeline.rungs:
         room = min(room, CPU_WAVE_BYTES)
@@ -70,7 +74,7 @@ def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
     steps, capacity = _chunk_steps(job, engine, machine)
     return Plan(
         engine,
-        landmark_engine(job, engine, machine),
+        start_engine(job, engine, machine),
         workers,
         max(1, settings),
         steps,

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
+from jaxdescent.lane.blocks import Blocks
 from jaxdescent.lane.cost import Cost, cost_of
 from jaxdescent.lane.job import Job
-from jaxdescent.lane.timeline import ceil_div
+from jaxdescent.lane.traced import Traced
 
 
 def nbytes(tree: Any) -> int:
@@ -23,20 +24,27 @@ def lane_bytes(job: Job) -> int:
     return 2 * start_bytes(job) + nbytes(job.program.init.outputs) + 32
 
 
+def _cost(function: Traced, blocks: Blocks | None) -> Cost:
+    return (blocks and blocks.cost) or cost_of(function)
+
+
 def step_cost(job: Job) -> Cost:
     program = job.program
-    gradient, update = cost_of(program.gradient), cost_of(program.update)
-    blocks = program.gradient_blocks
-    repeats = ceil_div(job.data.count, blocks.size) if blocks else 1
-    work = (repeats * a + b for a, b in zip(gradient[:-1], update[:-1], strict=True))
+    gradient, update = _cost(program.gradient, program.gradient_blocks), cost_of(program.update)
+    work = (a + b for a, b in zip(gradient[:-1], update[:-1], strict=True))
     return Cost(*work, peak_bytes=max(gradient.peak_bytes, update.peak_bytes))  # type: ignore[misc]
 
 
 def working_bytes(job: Job) -> int:
     """The most that one lane needs beyond its own state, in a step or an evaluation."""
-    measures = [m for m in (job.program.on_data, job.program.on_validation) if m]
-    evaluation = max(cost_of(m.traced).peak_bytes for m in measures)
-    return max(step_cost(job).peak_bytes, evaluation * (3 if job.timeline.check_every else 1))
+    program = job.program
+    measures = [m for m in (program.on_data, program.on_validation) if m]
+    peaks = [step_cost(job).peak_bytes, *(_cost(m.traced, m.blocks).peak_bytes for m in measures)]
+    if program.tol is not None:
+        blocks = program.tol_blocks
+        is_known = blocks is not None and blocks.cost is not None
+        peaks.append(_cost(program.on_data.traced, blocks).peak_bytes * (1 if is_known else 3))
+    return max(peaks)
 
 
 def pooled_lanes(job: Job) -> int:

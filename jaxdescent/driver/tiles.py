@@ -42,13 +42,14 @@ class Tile:
     lanes: np.ndarray  # without the padding
     state: Lane  # in the engine's layout
     live: np.ndarray  # which of `lanes` are running, as far as the host has read
+    step: int  # it differs between tiles only while a chunk is under way, or was interrupted
     unread: Any = None  # the last chunk's log and segments, until they are entered
 
     def on_host(self, engine: Engine, part: Callable[[Lane], Any] = lambda lane: lane) -> Any:
         return take(engine.unload(part(self.state)), slice(len(self.lanes)))
 
 
-def pack(job: Job, engine: Engine, lanes: np.ndarray, state: Lane) -> list[Tile]:
+def pack(job: Job, engine: Engine, lanes: np.ndarray, state: Lane, step: int) -> list[Tile]:
     """Tiles of these lanes, from their state on the host."""
     return [
         Tile(
@@ -56,6 +57,7 @@ def pack(job: Job, engine: Engine, lanes: np.ndarray, state: Lane) -> list[Tile]
             lanes[places],
             engine.load(take(state, padded(places, engine.width))),
             state.status[places] == RUNNING,
+            step,
         )
         for group, places in cut(job, lanes, engine.width, job.clock.depends_on_seed)
     ]
@@ -63,25 +65,25 @@ def pack(job: Job, engine: Engine, lanes: np.ndarray, state: Lane) -> list[Tile]
 
 def lane_shapes(job: Job) -> Lane:
     start = job.first_start
-    patient = job.program.patience is not None
-    return shape_of(first_lane(start, job.program.init.outputs, job.score_dtype, patient))
+    best = job.program.to_beat(np, np.zeros(job.score_counts[0], job.score_dtype))
+    return shape_of(first_lane(start, job.program.init.outputs, best))
 
 
 def _init_tile(init: Traced, starts: Point) -> Any:
     return jax.vmap(init)(starts)
 
 
-def first_lanes(job: Job, width: int) -> Callable[[np.ndarray], Lane]:
-    """Gives `width` lanes before their first step, on the host."""
+def first_lanes(job: Job, width: int) -> Callable[[np.ndarray, np.ndarray], Lane]:
+    """Gives `width` lanes before their first step, on the host, from their numbers and scores."""
     program = job.program
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype), lane_shapes(job).now
     )
     init = compiled(_init_tile, program.init, shapes) if program.init.outputs else lambda *_: []
 
-    def build(lanes: np.ndarray) -> Lane:
+    def build(lanes: np.ndarray, scores: np.ndarray) -> Lane:
         starts = job.start_of(lanes)
         opt_state = jax.tree.map(np.asarray, init(program.init, starts))
-        return first_lane(starts, opt_state, job.score_dtype, program.patience is not None)
+        return first_lane(starts, opt_state, program.to_beat(np, scores))
 
     return build

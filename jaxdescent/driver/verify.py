@@ -36,7 +36,9 @@ def _trial_lanes(job: Job, attempt: int) -> Lane:
     rates = np.array([0.01, 0.003], start.hyper[0].dtype)
     point = Point(list(map(shaken, start.params)), start.state, [rates, *start.hyper[1:]])
     opt_state = list(map(filled, job.program.init.outputs))
-    return first_lane(point, opt_state, job.score_dtype, job.program.patience is not None)
+    # With no score to beat, rounding cannot decide whether a lane has gained.
+    best = job.program.to_beat(np, np.full((2, job.score_counts[0]), np.nan, job.score_dtype))
+    return first_lane(point, opt_state, best)
 
 
 def _trial_segments(job: Job) -> list[Segments]:
@@ -54,7 +56,7 @@ def _agree(ours: Any, theirs: Any, before: Any) -> bool:
     finite = np.isfinite(theirs)
     if not np.array_equal(np.isfinite(ours), finite):
         return False
-    change = np.abs(np.nan_to_num(theirs - before, posinf=0, neginf=0))[finite].max(initial=0)
+    change = np.abs(theirs - np.where(np.isfinite(before), before, 0))[finite].max(initial=0)
     allowed = 1e-3 * change + 2e-6 * np.abs(theirs[finite]).max(initial=0) + 1e-7
     return bool(np.abs(ours[finite] - theirs[finite]).max(initial=0) <= allowed)
 

@@ -1,8 +1,10 @@
 """Takes one wave, the lanes that are in memory together, from its first step to its last."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,9 +24,9 @@ from jaxdescent.driver.tiles import (
     take,
 )
 from jaxdescent.driver.verify import Trial
-from jaxdescent.driver.workers import Workers
+from jaxdescent.driver.workers import Workers, ctrl_c_deferred
 from jaxdescent.engines.cache import cached, wait_for_compilers
-from jaxdescent.lane.ending import conclude
+from jaxdescent.lane.ending import blew_up, conclude
 from jaxdescent.lane.job import Job
 from jaxdescent.lane.program import Shared
 from jaxdescent.lane.scan import advance
@@ -42,7 +44,7 @@ class Waves:
         segments = job.timeline.segments(*next(self.chunks.spans(0)))
         kernel = self._kernel(segments)
         self.scorer = Scorer(job, self.engine, self.shared, workers)
-        self.landmarks = Scorer(job, plan.landmark_engine, self.shared, workers)
+        self.start_scorer = Scorer(job, plan.start_engine, self.shared, workers)
         self._first_lanes = first_lanes(job, self.engine.width)
 
         def verify() -> bool:
@@ -53,8 +55,9 @@ class Waves:
             cached((Trial, kernel, self.scorer.kernel), (), verify)
         wait_for_compilers()
         self._seeds = [self.engine.share(np.asarray(seed)) for seed in job.seeds[: self._clocks]]
-        self.lanes, self.step = np.zeros(0, int), 0
+        self.lanes, self.step = np.zeros(0, int), 0  # no lanes between two waves
         self.tiles: list[Tile] = []
+        self.is_whole = True  # False while lanes are being moved, when nothing may be saved
 
     @property
     def _clocks(self) -> int:
@@ -67,23 +70,44 @@ class Waves:
             self._kernels[form] = self.engine.compile(advance, lane_shapes(self.job), inputs)
         return self._kernels[form]
 
+    @contextmanager
+    def _changing(self) -> Iterator[threading.Event]:
+        """A change that Ctrl-C does not cut short."""
+        with ctrl_c_deferred() as pressed:
+            self.is_whole = False
+            yield pressed
+            self.is_whole = True
+
     def begin(self, lanes: np.ndarray) -> None:
         def new_tile(part: tuple[int, np.ndarray]) -> Tile:
             own = lanes[part[1]]
-            state = self.engine.load(self._first_lanes(padded(own, self.engine.width)))
-            return Tile(part[0], own, state, np.ones(len(own), bool))
+            filled = padded(own, self.engine.width)
+            state = self._first_lanes(filled, self.ledger.outcome.start_scores[filled])
+            return Tile(part[0], own, self.engine.load(state), np.ones(len(own), bool), 0)
 
-        self.ledger.open_wave(lanes)
-        self.lanes, self.step = lanes, 0
         parts = cut(self.job, lanes, self.engine.width, self.job.clock.depends_on_seed)
-        self.tiles = self.workers.map(new_tile, parts)
+        tiles = self.workers.map(new_tile, parts)
+        with self._changing():
+            self.ledger.open_wave(lanes)
+            self.lanes, self.step, self.tiles = lanes, 0, tiles
 
-    def resume(self, lanes: np.ndarray, step: int, live: np.ndarray, state: Lane) -> None:
-        self.lanes, self.step, self.tiles = lanes, step, pack(self.job, self.engine, live, state)
+    def resume(
+        self, lanes: np.ndarray, step: int, live: np.ndarray, steps: np.ndarray, state: Lane | None
+    ) -> None:
+        """The `live` lanes have taken `steps`: all at least `step`."""
+        self.lanes, self.step = lanes, step
+        self.tiles = [
+            tile
+            for taken in np.unique(steps).tolist()
+            for tile in pack(
+                self.job, self.engine, live[steps == taken], take(state, steps == taken), taken
+            )
+        ]
 
-    def live_state(self) -> tuple[np.ndarray, Lane]:
-        """The running lanes, and their state on the host. All others are in the ledger."""
-        return self._drain(self.tiles)
+    def live_state(self) -> tuple[np.ndarray, np.ndarray, Lane]:
+        """The running lanes, their steps and their state on the host. The ledger has the rest."""
+        lanes, state = self._drain(self.tiles)
+        return lanes, np.concatenate([np.full(t.live.sum(), t.step) for t in self.tiles]), state
 
     def _read_log(self, tile: Tile) -> None:
         if tile.unread is not None:
@@ -119,7 +143,7 @@ class Waves:
             loose = [tile for tile in group if tile.live.sum() < self.engine.width]
             needed = ceil_div(sum(int(tile.live.sum()) for tile in loose), self.engine.width)
             if loose and (always or needed < len(loose)):
-                loose = pack(self.job, self.engine, *self._drain(loose))
+                loose = pack(self.job, self.engine, *self._drain(loose), self.step)
             tiles += full + loose
         self.tiles = tiles
 
@@ -154,29 +178,44 @@ class Waves:
         tile.state, log = kernel(tile.state, (shared, chunk.result()))
         self._read_log(tile)  # the chunk before, so that an accelerator always has one queued
         tile.unread = log, segments
+        tile.step = int(segments.begin[-1] + segments.full[-1] + segments.tail[-1])
         if not self.plan.on_accelerator:
             self._read_log(tile)
 
-    def run(self, after_chunk: Callable[[], None]) -> None:
-        spans = self.chunks.spans(self.step)
-        span = next(spans, None)
-        ready = span and self._prepare(span)
-        while span and ready and self.tiles:
-            (_, stop), (segments, kernel, chunks), began = span, ready, time.perf_counter()
+    def _run_chunk(self, stop: int, ready: Any, following: tuple[int, int] | None) -> Any:
+        """Take every tile to `stop`, and meanwhile prepare the span that follows."""
+        (segments, kernel, chunks), began = ready, time.perf_counter()
+
+        def advance_unless_pressed(tile: Tile) -> None:
+            if not pressed.is_set():
+                self._advance(tile, kernel, chunks[tile.group], segments)
+
+        with self._changing() as pressed:
             with self.workers.together() as submit:
                 for tile in self.tiles:
-                    submit(self._advance, tile, kernel, chunks[tile.group], segments)
-                span = next(spans, None)
-                ready = span and self._prepare(span)
-            self.step = stop
+                    if tile.step < stop:
+                        submit(advance_unless_pressed, tile)
+                ready = following and self._prepare(following)
             self.ledger.seconds += time.perf_counter() - began
-            if stop in self.job.timeline.rungs:
-                self._prune()
-            elif span:
-                self._repack()
+            if all(tile.step >= stop for tile in self.tiles):
+                self.step = stop
+                if stop in self.job.timeline.rungs:
+                    self._prune()
+                elif following and all(tile.step == stop for tile in self.tiles):
+                    self._repack()
+        return ready
+
+    def run(self, after_chunk: Callable[[], None]) -> None:
+        spans = self.chunks.spans(self.step, max((tile.step for tile in self.tiles), default=0))
+        span = next(spans, None)
+        ready = span and self._prepare(span)
+        while span and self.tiles:
+            stop, span = span[1], next(spans, None)
+            ready = self._run_chunk(stop, ready, span)
             after_chunk()
-        self.write_results()
-        self.tiles = []
+        with self._changing():
+            self.write_results()
+            self.tiles = []
 
     def _kept_scores(self, lanes: np.ndarray) -> np.ndarray:
         def points(some: np.ndarray) -> Point:
@@ -188,8 +227,33 @@ class Waves:
         scores[sound] = self.scorer.scores(lanes[sound], points)
         return scores
 
+    def _start_under_final_state(self, lanes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """What the lanes' starts score. A loss may rise just because its state moves on."""
+        job, before = self.job, self.ledger.outcome.start_scores[lanes]
+        column, sign = job.ranking.column, job.ranking.sign
+        gained = (scores[:, 0] < before[:, 0]) & (
+            sign * scores[:, column] < sign * before[:, column]
+        )
+        doubtful = np.flatnonzero(~gained & np.isfinite(scores[:, 0]))
+        if job.starts[1] and len(doubtful):
+
+            def points(some: np.ndarray) -> Point:
+                return job.start_of(some)._replace(state=self.ledger.kept(some)[1])
+
+            again = self.scorer.scores(lanes[doubtful], points)
+            before[doubtful] = np.where(np.isfinite(again), again, before[doubtful])
+        return before
+
     def finish(self) -> None:
-        outcome, lanes = self.ledger.outcome, self.lanes
-        scores = self._kept_scores(lanes)
-        level = self.landmarks.blow_up_levels(lanes, outcome.start_scores[lanes, 0], scores[:, 0])
-        self.ledger.close_wave(lanes, *conclude(np, outcome.status[lanes], scores, level))
+        outcome, lanes, ends = self.ledger.outcome, self.lanes, self.job.timeline.history_steps
+        scores, status = self._kept_scores(lanes), outcome.status[lanes]
+        before = self._start_under_final_state(lanes, scores)
+        blown = scores[:, 0] > before[:, 0]
+        above = lanes[blown]
+        with np.errstate(all="ignore"):
+            course = outcome.losses[above], ends, status[blown], outcome.steps[above]
+            blown[blown] = blew_up(np, before[blown, 0], scores[blown, 0], *course)
+        with self._changing():
+            outcome.start_scores[lanes] = before
+            self.ledger.close_wave(lanes, *conclude(np, status, scores, blown, self.job.loss_count))
+            self.lanes = lanes[:0]

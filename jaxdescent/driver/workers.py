@@ -1,11 +1,34 @@
 """Runs tiles side by side. Kernels release the GIL, so threads reach all the cores."""
 
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
 import jax
+
+
+@contextmanager
+def ctrl_c_deferred() -> Iterator[threading.Event]:
+    """Ctrl-C sets the event, and takes effect when the block ends. A second one does at once."""
+    pressed, usual = threading.Event(), signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield pressed
+        return
+
+    def note(*_: Any) -> None:
+        pressed.set()
+        signal.signal(signal.SIGINT, usual)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if pressed.is_set():
+        usual(signal.SIGINT, None)
 
 
 class Workers:

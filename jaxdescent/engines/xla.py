@@ -24,6 +24,7 @@ class XlaEngine:
     axis: int
     lane_seconds: float = field(compare=False)
     options: tuple[tuple[str, Any], ...] = ()
+    in_turn: bool = False  # whether a tile's lanes take each step one after another
     name = "xla"
 
     @property
@@ -42,6 +43,8 @@ class XlaEngine:
             return jax.tree.map(lambda x: x[None], result)
 
         def lift(function: Callable[..., Any]) -> Callable[..., Any]:
+            if self.in_turn:
+                return lambda lanes: jax.lax.map(function, lanes)
             return jax.vmap(function, self.axis, self.axis)
 
         def move(tree: Any, source: int, destination: int) -> Any:

@@ -60,6 +60,26 @@ def _cost(jaxpr: core.Jaxpr) -> Cost:
     return Cost(operations, flops, convolutions, elements, peak)
 
 
+_FACTORIZATIONS = """
+    cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
+    triangular_solve tridiagonal tridiagonal_solve
+"""
+
+
+@once_per_jaxpr
+def _most_matrices(jaxpr: core.Jaxpr) -> int:
+    counts = [_most_matrices(inner) for inner in core.subjaxprs(jaxpr)]
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in _FACTORIZATIONS.split():
+            counts += [math.prod(v.aval.shape[:-2]) for v in eqn.invars]  # type: ignore[attr-defined]
+    return max(counts, default=0)
+
+
+def most_matrices(*programs: Traced) -> int:
+    """The most matrices that one operation factorizes or solves with; 0 if none does."""
+    return max(_most_matrices(program.codes[0].jaxpr) for program in programs)
+
+
 def cost_of(*programs: Traced) -> Cost:
     """The cost of running each program once, at the shapes it was first traced with."""
     costs = [_cost(program.codes[0].jaxpr) for program in programs]

@@ -2,38 +2,46 @@
 
 from typing import Any
 
-import jax
+import numpy as np
 
-from jaxdescent.lane.state import RUNNING, Point, Status
-
-
-def landmarks(xp: Any, start: Point) -> Point:
-    """The start, then the same with all params 0, then with all params 1, on a new first axis."""
-    params = [xp.stack([p, xp.zeros_like(p), xp.ones_like(p)]) for p in start.params]
-    state, hyper = jax.tree.map(lambda x: xp.stack([x] * 3), (start.state, start.hyper))
-    return Point(params, state, hyper)
+from jaxdescent.lane.state import RUNNING, Status
 
 
-def blow_up_level(xp: Any, start: Any, at_zeros: Any, at_ones: Any) -> Any:
-    """The loss above which a run has blown up, given the loss at each landmark.
+def blew_up(
+    xp: Any, start: Any, end: Any, sums: Any, ends: np.ndarray, status: Any, steps: Any
+) -> Any:
+    """Whether a run whose loss is still finite has diverged, judged by its own curve.
 
-    The start's own loss is no scale when the start is the optimum, so the rise from there to
-    all-zero params counts too; all-one params serve when even that is nothing.
+    `sums` holds the training loss, summed over slots that end at the steps `ends`. Ending above
+    the start is not enough, since noise does that to a start near the optimum.
     """
+    curve, seen = sums / np.diff(ends, prepend=0).astype(sums.dtype), ends <= steps[..., None]
+    rise, size = end - start, xp.abs(start)
 
-    def rise(loss: Any) -> Any:
-        return xp.where(xp.isfinite(loss), xp.abs(loss - start), 0)
+    def highest(count: int) -> Any:
+        return xp.where(seen, curve, -xp.inf)[..., :count].max(axis=-1)
 
-    scale = xp.maximum(xp.abs(start), rise(at_zeros))
-    return start + 10 * xp.where(scale > 0, scale, rise(at_ones))
+    # The start's loss may be 0, so a jump must also be large in the usual unit of a loss.
+    is_falling_back = rise < (highest(len(ends)) - start) / 10
+    jumped = rise > xp.where(is_falling_back, 1e6, 1e3) * xp.maximum(size, 1)
+    stranded = (status == Status.CONVERGED) & (rise > 10 * size) & (rise > 1)
+    if len(ends) < 2:
+        return jumped | stranded
+    # A loss that sums its rows is smaller on a batch than on all the data.
+    unit = xp.where(xp.abs(curve[..., 0]) > 0, xp.maximum(size / xp.abs(curve[..., 0]), 1), 1)
+    counts = max(2, len(ends) // 4), len(ends) * 3 // 4, len(ends)
+    early, late, last = ((highest(count) - curve.min(axis=-1)) * unit for count in counts)
+    # A swing that keeps growing may well end near its bottom.
+    height = xp.where((rise > size) & (late > 10 * early), xp.maximum(rise, last), rise)
+    grows = (height > 10 * early) & (height > 2 * late) & (rise > 1e-4 * size) & seen[..., -1]
+    return jumped | stranded | grows
 
 
-def conclude(xp: Any, status: Any, scores: Any, level: Any) -> tuple[Any, Any]:
-    """The final status and scores of lanes that have stopped or spent their budget."""
-    loss = scores[..., 0]
-    diverged = (status == Status.DIVERGED) | ~xp.isfinite(loss) | (loss > level)
+def conclude(xp: Any, status: Any, scores: Any, blown: Any, losses: int) -> tuple[Any, Any]:
+    """The final status and scores of stopped lanes. `losses` counts the scores that are losses."""
+    diverged = (status == Status.DIVERGED) | ~xp.isfinite(scores[..., 0]) | blown
     status = xp.where(status == RUNNING, int(Status.FINISHED), status)
-    failed = xp.where(xp.arange(scores.shape[-1]) == 0, xp.inf, xp.nan).astype(scores.dtype)
+    failed = xp.where(xp.arange(scores.shape[-1]) < losses, xp.inf, xp.nan).astype(scores.dtype)
     return (
         xp.where(diverged, int(Status.DIVERGED), status),
         xp.where(diverged[..., None], failed, scores),

@@ -1,7 +1,6 @@
 """Flax and Equinox models. A library is used only if the caller has already imported it."""
 
 import sys
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -74,10 +73,10 @@ class Linen(Packaging):
         value = function(model, *args, **named)
         if not (isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)):
             if self.updates_expected and named.get("training"):
-                warnings.warn(
-                    "params holds 'batch_stats' but the loss returns no updates, so they will "
-                    "stand still; return (value, updates) from apply(..., mutable=['batch_stats'])",
-                    stacklevel=2,
+                raise TypeError(
+                    "params holds 'batch_stats' but the loss returns no updates, so they would "
+                    "stand still; return (value, updates) from apply(..., "
+                    "mutable=['batch_stats']), or (value, {}) to keep them frozen"
                 )
             return value, inner
         value, updates = value

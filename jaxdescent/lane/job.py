@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxdescent.lane.clock import Clock
-from jaxdescent.lane.program import Program
+from jaxdescent.lane.objective import Objective
+from jaxdescent.lane.program import Program, Shared
 from jaxdescent.lane.rows import Rows
 from jaxdescent.lane.state import Leaves, Point, Status
 from jaxdescent.lane.timeline import Timeline
@@ -32,6 +33,7 @@ class Ranking:
 class Job:
     """Lane `setting * len(seeds) + s` runs that setting of `hyper` from the start of seed `s`."""
 
+    objective: Objective  # what `program` was traced from
     program: Program
     clock: Clock
     timeline: Timeline
@@ -55,6 +57,11 @@ class Job:
         return self.program.on_data.traced.outputs[0].dtype
 
     @property
+    def loss_count(self) -> int:
+        """How many of the scores are losses: they come before the metrics."""
+        return 1 if self.program.on_validation is None else 2
+
+    @property
     def score_counts(self) -> tuple[int, int]:
         """How many scores the end of a run has, and how many a review has."""
         measures = [m for m in (self.program.on_data, self.program.on_validation) if m]
@@ -65,6 +72,12 @@ class Job:
     def first_start(self) -> Point:
         """The start of the first lane, with no axis of lanes."""
         return jax.tree.map(lambda leaf: leaf[0, ...], Point(*self.starts, self.hyper))
+
+    def shared(self) -> Shared:
+        """What its lanes share, for the first seed."""
+        data = self.data.hosted() if self.streams else self.data.whole()
+        held_out = self.validation.hosted() if self.streams_validation else self.validation.whole()
+        return Shared(self.program, data, held_out, np.asarray(self.seeds[0]))
 
     def start_of(self, lanes: np.ndarray) -> Point:
         setting, seed = np.divmod(lanes, len(self.seeds))

@@ -63,6 +63,12 @@ class Layout:
         weights, inner, outer = self.parts(params, state)
         return self.packaging.join(weights, inner), outer
 
+    @property
+    def trained_names(self) -> list[str]:
+        paths = jax.tree.leaves_with_path(self.tree.unflatten(range(len(self.slots))))
+        names = ["params" + jax.tree_util.keystr(path[1:]) for path, _ in paths]
+        return [name for name, s in zip(names, self.slots, strict=True) if s.role == "trained"]
+
     def trained_tree(self, params: Leaves) -> Any:
         """What the optimizer sees: the weights' structure, with None where nothing is trained."""
         weights = self.tree.children()[0]

@@ -10,8 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdescent.lane.descent import value_and_ascent
 from jaxdescent.lane.layout import Layout
 from jaxdescent.lane.state import Leaves, Point
+
+KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 def keywords(function: Callable[..., Any], positional: int) -> set[str]:
@@ -52,9 +55,11 @@ class Axes:
 
     traced: tuple[str, ...]
     fixed: Mapping[str, Any]
+    integers: frozenset[str] = frozenset()  # among the traced, which lanes all carry as floats
 
     def values(self, hyper: Leaves) -> dict[str, Any]:
-        return {**self.fixed, **dict(zip(self.traced, hyper[1:], strict=True))}
+        pairs = zip(self.traced, hyper[1:], strict=True)
+        return {**self.fixed, **{n: x.astype(int) if n in self.integers else x for n, x in pairs}}
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,9 @@ class Objective:
         return any(name in requests(f, self.data_tree is not None) for f in functions)
 
     @property
-    def wants_key(self) -> bool:
-        return self.reads("key")
+    def key_shape(self) -> Any:
+        """None unless the loss or a metric asks for a key."""
+        return KEY if self.reads("key") else None
 
     def _call(
         self, function: Any, name: str, point: Point, batch: Leaves, key: Any, training: bool
@@ -112,9 +118,28 @@ class Objective:
         """The loss in training mode, and the state after it."""
         return self._call(self.loss, "loss", point, batch, key, training=True)
 
+    def gradient(self, point: Point, batch: Leaves, key: Any) -> tuple[Any, Leaves, Leaves]:
+        """The loss in training mode, the state after it, and the direction of steepest ascent."""
+
+        def loss(params: Leaves) -> Any:
+            return self.train(point._replace(params=params), batch, key)
+
+        (value, state), grads = value_and_ascent(loss, point.params)
+        return value, list(map(_following, point.state, state)), grads
+
     def measure(self, point: Point, batch: Leaves, key: Any, *, metrics: bool) -> Leaves:
         """The loss in evaluation mode, then each metric if asked."""
         functions = {"loss": self.loss}
         if metrics:
             functions |= {f"metrics[{name!r}]": f for name, f in self.metrics.items()}
         return [self._call(f, name, point, batch, key, False)[0] for name, f in functions.items()]
+
+
+def _following(old: Any, new: Any) -> Any:
+    """The new value of a state's leaf, in a type that holds the old one too."""
+    if old.shape != new.shape:
+        raise ValueError(
+            f"state holds an array of shape {old.shape} but loss returned one of shape "
+            f"{new.shape} for it; start it in the shape that it keeps"
+        )
+    return new.astype(jnp.result_type(old, new))

@@ -40,10 +40,24 @@ class Program:
     tol: Any
     patience: Any
     gradient_blocks: Blocks | None = field(metadata=_STATIC)
+    tol_blocks: Blocks | None = field(metadata=_STATIC)
     update_calls_loss: bool = field(metadata=_STATIC)
     has_keys: bool = field(metadata=_STATIC)
     watched: int = field(metadata=_STATIC)  # which of a review's scores patience follows
     sign: int = field(metadata=_STATIC)  # -1 if that score is to be maximised
+
+    @property
+    def functions(self) -> list[Traced]:
+        measures = (self.on_data, self.on_validation)
+        steps = [self.init, self.gradient, self.update, *([self.settle] if self.settle else [])]
+        return steps + [measure.traced for measure in measures if measure]
+
+    def to_beat(self, xp: Any, start_scores: Any) -> Any:
+        """With patience, the start has been seen too: its score, with lower being better."""
+        if self.patience is None:
+            return None
+        score = self.sign * start_scores[..., self.watched + (self.on_validation is not None)]
+        return xp.where(xp.isnan(score), xp.inf, score).astype(score.dtype)
 
 
 class Shared(NamedTuple):
@@ -89,13 +103,9 @@ def step(
 ) -> tuple[Lane, Any]:
     """One update, and the loss before it. `whole` says that the batch is all of the data."""
     now = lane.now
-    if program.gradient_blocks is None:
-        value, state, grads = program.gradient(now, batch, key)
-    else:
-        value, grads = over_rows(
-            lambda rows: list(program.gradient(now, rows, key)[::2]), batch, program.gradient_blocks
-        )
-        state = now.state
+    value, state, grads = over_rows(
+        lambda rows: program.gradient(now, rows, key), batch, program.gradient_blocks
+    )
     if whole and program.tol is not None:
         lane = _converge(program, lane, value, grads, number)
     loss_inputs = (batch, key) if program.update_calls_loss else None
@@ -114,25 +124,24 @@ def guard(program: Program, lane: Lane, steps: Any) -> Lane:
     return lane if program.patience is not None else _keep(lane, running, point)
 
 
-def full_gradient(shared: Shared, point: Point) -> tuple[Any, Leaves]:
-    """The loss over all the data, in evaluation mode, and its gradient."""
-    measure = shared.program.on_data
+def loss_gradient(measure: Traced, point: Point, rows: Leaves, key: Any) -> tuple[Any, Leaves]:
+    """The loss in evaluation mode, and its gradient."""
 
-    def on_block(batch: Leaves) -> list[Any]:
-        def loss(params: Leaves) -> tuple[Any, None]:
-            at = point._replace(params=params)
-            return measure.traced(at, batch, shared.evaluation_key)[0], None
+    def loss(params: Leaves) -> tuple[Any, None]:
+        return measure(point._replace(params=params), rows, key)[0], None
 
-        (value, _), grads = value_and_ascent(loss, point.params)
-        return [(value, grads)]
-
-    blocks = measure.blocks and Blocks(measure.blocks.size, measure.blocks.summed[:1])
-    return over_rows(on_block, shared.data, blocks)[0]
+    (value, _), grads = value_and_ascent(loss, point.params)
+    return value, grads
 
 
 def check(shared: Shared, lane: Lane, steps: Any) -> Lane:
     """Stop a lane whose gradient over all the data is below `tol`."""
-    value, grads = full_gradient(shared, settled(shared.program, lane))
+    program, point = shared.program, settled(shared.program, lane)
+    value, grads = over_rows(
+        lambda rows: loss_gradient(program.on_data.traced, point, rows, shared.evaluation_key),
+        shared.data,
+        program.tol_blocks,
+    )
     return _converge(shared.program, lane, value, grads, steps)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.lane.ending import blow_up_level, conclude, landmarks
+from jaxdescent.lane.ending import blew_up, conclude
 from jaxdescent.lane.job import Job, Outcome
 from jaxdescent.lane.program import Shared, score
 from jaxdescent.lane.scan import Chunk, Form, Log, alone, empty_log, run_segment
@@ -22,7 +22,9 @@ def run_pure(job: Job) -> Outcome:
     data, validation = jax.tree.map(jnp.asarray, (job.data.whole(), job.validation.whole()))
     shared = Shared(program, data, validation, seed)
     start = jax.tree.map(jnp.asarray, job.first_start)
-    lane = first_lane(start, program.init(start), job.score_dtype, program.patience is not None)
+    # The start's scores only decide where to stop. A loss may have no derivative there.
+    start_scores = jnp.stack(score(*jax.lax.stop_gradient((shared, start))))
+    lane = first_lane(start, program.init(start), program.to_beat(jnp, start_scores))
     table = timeline.segments(0, timeline.steps)
     form = Form(
         timeline.batching.tail,
@@ -51,15 +53,18 @@ def run_pure(job: Job) -> Outcome:
 
     (lane, log), _ = jax.lax.scan(one_segment, (lane, empty_log(shared, lane, form)), table)
     scores = jnp.stack(score(shared, Point(*lane.kept, start.hyper)))
-    # The landmarks only decide the status. A loss may have no derivative there.
-    fixed = jax.lax.stop_gradient((shared, landmarks(jnp, start)))
-    marks = jnp.stack(jax.lax.map(lambda point: score(fixed[0], point), fixed[1]), axis=-1)
-    status, scores = conclude(jnp, lane.status, scores, blow_up_level(jnp, *marks[:, 0]))
+    before = start_scores[0]
+    if start.state:
+        before = score(*jax.lax.stop_gradient((shared, start._replace(state=lane.kept[1]))))[0]
+        before = jnp.where(jnp.isfinite(before), before, start_scores[0])
+    ends = timeline.history_steps
+    blown = blew_up(jnp, before, scores[0], log.loss, ends, lane.status, lane.steps)
+    status, scores = conclude(jnp, lane.status, scores, blown, job.loss_count)
     return Outcome(
         status=status,
         steps=lane.steps,
         scores=scores,
-        start_scores=marks[0],
+        start_scores=start_scores,
         losses=log.loss,
         reviews=jnp.stack(log.scores, -1) if log.scores else jnp.zeros((0, job.score_counts[1])),
         path=[

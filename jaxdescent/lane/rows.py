@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxdescent.lane.state import Leaves
+from jaxdescent.lane.traced import shape_of
 
 _HOSTED: "weakref.WeakValueDictionary[int, Rows]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -28,6 +30,29 @@ def narrow(array: Any, name: str) -> Any:
             "turn on 64-bit types with jax.config.update('jax_enable_x64', True)"
         )
     return narrowed
+
+
+def flattened_column(array: np.ndarray, dtype: Any) -> tuple[int, ...] | None:
+    """The first column, if any, that would lose over a hundredth of its range in this type."""
+    if array.dtype.kind != "f" or array.dtype.itemsize <= np.dtype(dtype).itemsize:
+        return None
+    with np.errstate(all="ignore"):
+        low, high = np.fmin.reduce(array), np.fmax.reduce(array)
+        size, spread = np.maximum(np.abs(low), np.abs(high)), high - low
+        # Differences that are themselves rounding mean nothing, nor do tails that underflow.
+        suspect = (spread < 100 * np.finfo(dtype).eps * size) & (spread > 64 * np.spacing(size))
+        suspect &= size >= np.finfo(dtype).tiny
+        suspect |= (spread > 0) & (np.fmax.reduce(size, None, initial=0) < np.finfo(dtype).tiny)
+        for place in map(tuple, np.argwhere(suspect).tolist()):
+            column = array[(slice(None), *place)]
+            if np.fmax.reduce(np.abs(column.astype(dtype) - column)) > spread[place] / 100:
+                return place
+    return None
+
+
+def owned(tree: Any) -> Any:
+    """With copies of its NumPy arrays, which the caller could change. JAX's cannot be."""
+    return jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, tree)
 
 
 class Rows:
@@ -51,11 +76,11 @@ class Rows:
     def whole(self) -> Leaves:
         return list(map(narrow, self.leaves, self.names))
 
-    def read(self, index: Any) -> Leaves:
-        """Some rows, as NumPy arrays."""
+    def read(self, index: Any, columns: Sequence[int] | None = None) -> Leaves:
+        """Some rows of all the arrays, or of those with these numbers, as NumPy arrays."""
         return [
-            narrow(np.asarray(leaf)[index], name).astype(dtype, copy=False)
-            for leaf, name, dtype in zip(self.leaves, self.names, self.dtypes, strict=True)
+            narrow(np.asarray(self.leaves[n])[index], self.names[n])
+            for n in (range(len(self.leaves)) if columns is None else columns)
         ]
 
     def pieces(self) -> list[slice]:
@@ -80,23 +105,34 @@ class Hosted:
     shapes: tuple[Any, ...] = field(metadata={"static": True})
 
 
-Data = Leaves | Hosted
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sample:
+    """Some blocks of rows that stand for all of them, in an estimate."""
+
+    leaves: Leaves
+    starts: Any  # where each block lies among all the rows
+    shapes: tuple[Any, ...] = field(metadata={"static": True})
 
 
-def row_count(data: Data) -> int:
-    leaves = data.shapes if isinstance(data, Hosted) else data
-    return leaves[0].shape[0] if leaves else 0
+Data = Leaves | Hosted | Sample
 
 
-def block_of(data: Data, start: Any, size: int) -> Leaves:
-    """`size` consecutive rows."""
+def row_shapes(data: Data) -> Leaves:
+    """The shapes and types of the whole data set."""
+    return shape_of(data) if isinstance(data, list) else list(data.shapes)
+
+
+def block_of(data: Data, start: Any, size: int, columns: Sequence[int]) -> Leaves:
+    """`size` consecutive rows of the arrays with these numbers."""
     if not isinstance(data, Hosted):
-        return [jax.lax.dynamic_slice_in_dim(leaf, start, size) for leaf in data]
+        leaves = data if isinstance(data, list) else data.leaves
+        return [jax.lax.dynamic_slice_in_dim(leaves[n], start, size) for n in columns]
 
     def fetch(handle: Any, start: Any) -> Leaves:
-        return _HOSTED[int(handle)].read(slice(int(start), int(start) + size))
+        return _HOSTED[int(handle)].read(slice(int(start), int(start) + size), columns)
 
-    shapes = [jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype) for leaf in data.shapes]
+    shapes = [data.shapes[n].update(shape=(size, *data.shapes[n].shape[1:])) for n in columns]
     return jax.pure_callback(fetch, shapes, data.handle, start)
 
 

@@ -45,7 +45,7 @@ class Lane(NamedTuple):
     waits: Any  # with patience: evaluations since it improved
 
 
-def first_lane(start: Point, opt_state: Leaves, score_dtype: Any, patient: bool) -> Lane:
+def first_lane(start: Point, opt_state: Leaves, best: Any) -> Lane:
     """A lane before its first step. Arrays may have a leading axis of lanes."""
     shape = start.hyper[0].shape
     return Lane(
@@ -54,6 +54,6 @@ def first_lane(start: Point, opt_state: Leaves, score_dtype: Any, patient: bool)
         kept=(start.params, start.state),
         status=np.full(shape, RUNNING, np.int32),
         steps=np.zeros(shape, np.int32),
-        best=np.full(shape, np.inf, score_dtype) if patient else None,
-        waits=np.zeros(shape, np.int32) if patient else None,
+        best=best,
+        waits=None if best is None else np.zeros(shape, np.int32),
     )

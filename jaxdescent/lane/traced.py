@@ -71,6 +71,16 @@ def _literal(literal: Any) -> str:
     return f"{np.asarray(literal.val).item()!r}{_type_name(literal.aval)}"
 
 
+def describe_operation(eqn: core.JaxprEqn) -> str:
+    params = [
+        # A callback cannot be looked into, so only the very same one counts as equal.
+        hex(id(value)) if name == "callback" else _describe(value)
+        for name, value in sorted(eqn.params.items())
+        if name not in _DERIVATIVE_RULES and name != "name"
+    ]
+    return f"{eqn.primitive.name}{params}"
+
+
 def _lines(jaxpr: core.Jaxpr) -> Iterator[str]:
     numbers: dict[Any, int] = {}
 
@@ -86,13 +96,7 @@ def _lines(jaxpr: core.Jaxpr) -> Iterator[str]:
 
     yield f"{{{define([*jaxpr.constvars, *jaxpr.invars])};"
     for eqn in jaxpr.eqns:
-        params = [
-            # A callback cannot be looked into, so only the very same one counts as equal.
-            hex(id(value)) if name == "callback" else _describe(value)
-            for name, value in sorted(eqn.params.items())
-            if name not in _DERIVATIVE_RULES and name != "name"
-        ]
-        yield f"{eqn.primitive.name}{params}{use(eqn.invars)}>{define(eqn.outvars)};"
+        yield f"{describe_operation(eqn)}{use(eqn.invars)}>{define(eqn.outvars)};"
     yield f"{use(jaxpr.outvars)}}}"
 
 
@@ -114,7 +118,7 @@ class Code:
 
 
 def _shapes(args: Any) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(leaf.shape) for leaf in jax.tree.leaves(args))
+    return tuple(np.shape(leaf) for leaf in jax.tree.leaves(args))
 
 
 @jax.tree_util.register_dataclass
@@ -138,10 +142,29 @@ class Traced:
         return self.codes[0].outputs
 
 
+def _full_precision() -> Any:
+    """An accelerator would round float32 matmuls to 10 bits or fewer, unless told not to."""
+    chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return jax.default_matmul_precision(
+        chosen or (None if jax.default_backend() == "cpu" else "highest")
+    )
+
+
+def _closed_over(array: Any, variable: core.Var) -> Any:
+    """In the type that the program takes it in: a 64-bit array may outlive `jax_enable_x64`."""
+    dtype = variable.aval.dtype  # type: ignore[attr-defined]
+    if key_impl(array) or array.dtype == jax.dtypes.canonicalize_dtype(dtype):
+        return raw_bits(array)
+    return np.asarray(array).astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
 def trace(function: Callable[..., Any], *args: Any) -> Traced:
     """Trace `function` at the shapes of `args`."""
     # The fresh lambda defeats JAX's cache, which would miss a closure whose value has changed.
-    closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*shape_of(args))
+    with _full_precision():
+        closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(
+            *shape_of(args)
+        )
     text = "".join(_lines(closed.jaxpr)) + str(jax.tree.structure(outputs))
     digest, lasting = (
         hashlib.sha256(version.encode()).hexdigest() for version in (text, _IDENTITY.sub("", text))
@@ -149,7 +172,7 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     code = Code(
         digest, lasting, _shapes(args), closed.jaxpr, outputs, tuple(map(key_impl, closed.consts))
     )
-    return Traced((list(map(raw_bits, closed.consts)),), (code,))
+    return Traced((list(map(_closed_over, closed.consts, closed.jaxpr.constvars)),), (code,))
 
 
 def joined(*traces: Traced) -> Traced:
@@ -166,10 +189,3 @@ def is_transformed() -> bool:
     with jax.core.eval_context():
         plain = core.get_opaque_trace_state()
     return core.get_opaque_trace_state() != plain
-
-
-def used_arguments(function: Traced) -> list[bool]:
-    """For each leaf of the arguments, whether the function reads it."""
-    jaxpr = function.codes[0].jaxpr
-    read = {id(v) for eqn in jaxpr.eqns for v in eqn.invars} | set(map(id, jaxpr.outvars))
-    return [id(variable) in read for variable in jaxpr.invars]

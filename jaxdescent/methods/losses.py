@@ -1,5 +1,6 @@
 """Ready losses. Each is a mean over the batch, and none broadcasts its arguments."""
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -45,6 +46,20 @@ def _check_classes(logits: Array) -> None:
         )
 
 
+@jax.jit
+def _without_impossible_classes(logits: Array, labels: Array) -> Array:
+    """A class with logit -inf and probability 0 adds nothing."""
+    return optax.losses.safe_softmax_cross_entropy(logits, labels)
+
+
+@jax.jit
+def _without_certain_rows(logits: Array, labels: Array) -> Array:
+    """An infinite logit on the side of its label adds nothing."""
+    certain = (logits == jnp.inf) & (labels == 1) | (logits == -jnp.inf) & (labels == 0)
+    losses = optax.losses.sigmoid_binary_cross_entropy(jnp.where(certain, 0, logits), labels)
+    return jnp.where(certain, 0, losses)
+
+
 def half_mean_squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
     """`mean((predictions - targets)**2) / 2`."""
     predictions, targets = _paired(predictions, targets)
@@ -61,7 +76,7 @@ def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
 def logistic(logits: ArrayLike, labels: ArrayLike) -> Array:
     """Binary cross-entropy. Labels are 0 or 1, or probabilities; any other makes the loss NaN."""
     logits, labels = _paired(logits, labels)
-    losses = optax.losses.sigmoid_binary_cross_entropy(logits, labels)
+    losses = _without_certain_rows(logits, labels)
     return jnp.where((labels < 0) | (labels > 1), jnp.nan, losses).mean()
 
 
@@ -73,7 +88,7 @@ def softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
     _check_classes(logits)
     if labels.shape == logits.shape:
-        return optax.losses.softmax_cross_entropy(logits, labels.astype(logits.dtype)).mean()
+        return _without_impossible_classes(logits, labels.astype(logits.dtype)).mean()
     labels = _class_numbers(logits, labels)
     whole = labels.astype(jnp.int32)
     losses = optax.losses.softmax_cross_entropy_with_integer_labels(logits, whole)

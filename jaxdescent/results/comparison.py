@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
+from jaxdescent.results.noise import half_width, negligible
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.results.tables import Table
-from jaxdescent.results.verdict import half_width
 
 
 class Standing(NamedTuple):
@@ -25,12 +26,23 @@ class Standing(NamedTuple):
     decades: float  # of rates that reached the target: the fewer, the more sensitive
 
 
-def _is_tie(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether the paired differences of two variants' merits could well average 0."""
+def _p_value(first: np.ndarray, second: np.ndarray, slack: float) -> float:
+    """Of a paired t-test that two variants' merits differ by more than `slack`."""
     if not (np.isfinite(first).all() and np.isfinite(second).all()):
-        return not (np.isfinite(first).all() or np.isfinite(second).all())
+        return float(not (np.isfinite(first).all() or np.isfinite(second).all()))
     gap = second - first
-    return bool(abs(gap.mean()) <= half_width(gap) + 1e-5 * np.abs(first).max())
+    size, error = abs(gap.mean()) - slack, gap.std(ddof=1) / math.sqrt(len(gap))
+    if size <= 0 or error == 0:
+        return float(size <= 0)
+    return float(2 * special.stdtr(len(gap) - 1, -size / error))
+
+
+def _not_beaten(p_values: dict[str, float]) -> set[str]:
+    """Holm's procedure, which keeps the chance of any false win at 5%."""
+    left = sorted(p_values, key=p_values.__getitem__)
+    while left and p_values[left[0]] * len(left) < 0.05:
+        left.pop(0)
+    return set(left)
 
 
 def curve(final: Sweep) -> tuple[np.ndarray, np.ndarray]:
@@ -70,15 +82,23 @@ class Comparison:
     def select(self) -> str:
         return next((sweep.select for sweep in self.sweeps.values()), "loss")
 
+    def _slack(self, name: str) -> float:
+        if name not in self.finals or not np.isfinite(mean := self._merit(name).mean()):
+            return 0
+        outcome, ranking = self.finals[name].outcome, self.finals[name].ranking
+        gain = ranking.sign * outcome.start_scores[:, ranking.column].mean(dtype=float) - mean
+        return negligible(mean, gain, outcome.scores.dtype, share=1e-5)
+
     @property
     def ranks(self) -> dict[str, int]:
-        """Best first. A variant that ties with the first of a group shares its rank."""
+        """Best first. A leader shares its rank with every variant that it cannot be told from."""
         ranks: dict[str, int] = {}
-        leader = None
-        for place, name in enumerate(sorted(self.sweeps, key=lambda n: self._merit(n).mean()), 1):
-            if leader is None or not _is_tie(self._merit(leader), self._merit(name)):
-                leader, ranks[name] = name, place
-            ranks[name] = ranks[leader]
+        left = sorted(self.sweeps, key=lambda name: self._merit(name).mean())
+        while left:
+            leader, slack = self._merit(left[0]), self._slack(left[0])
+            tied = _not_beaten({n: _p_value(leader, self._merit(n), slack) for n in left[1:]})
+            ranks |= dict.fromkeys((n for n in left if n == left[0] or n in tied), len(ranks) + 1)
+            left = [name for name in left if name not in ranks]
         return ranks
 
     @property
@@ -132,6 +152,11 @@ class Comparison:
                 )
             elif not math.isfinite(s.score):
                 notes.append(f"{s.variant}: its best rate diverged on a fresh seed.")
+        for name in dict.fromkeys(n for sweep in self.sweeps.values() for n in sweep.unranked):
+            notes.append(
+                f"{name} changes the loss itself, so each variant ran at the value with the lowest "
+                "loss, which need not be the best: select a metric that does not depend on it."
+            )
         if any("training_loss" in sweep.verdict.flags for sweep in self.sweeps.values()):
             notes.append(
                 "This ranks by the training data, which rewards overfitting: pass validation=."

@@ -12,7 +12,7 @@ import numpy as np
 from jaxdescent.lane.job import Outcome
 from jaxdescent.lane.layout import Layout
 from jaxdescent.lane.state import STATUS_NAMES, Status
-from jaxdescent.results.tables import Table
+from jaxdescent.results.tables import Table, sentence
 
 # The loss at each row of an array of params.
 Surface = Callable[[Any], Any]
@@ -93,6 +93,7 @@ class Run:
     engine: str = field(metadata={"static": True})
     engine_reason: str = field(metadata={"static": True})
     surface: Surface | None = field(metadata={"static": True})  # for plots
+    fault: str = field(default="", metadata={"static": True})  # why no rate would have helped
 
     def _table(self) -> Table:
         facts = {"status": self.status, "steps": self.steps, "learning_rate": self.learning_rate}
@@ -103,7 +104,9 @@ class Run:
             if v is not None
         }
         notes = []
-        if isinstance(self.status, str) and self.status == "diverged":
+        if self.fault:
+            notes = [sentence(self.fault)]
+        elif isinstance(self.status, str) and self.status == "diverged":
             notes = ["The run diverged. Try a smaller learning rate, or let jd.tune find one."]
         return Table("Run", list(shown), [list(shown.values())], notes)
 

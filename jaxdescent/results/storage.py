@@ -1,7 +1,9 @@
 """Saves results, and loads them. `docs/saving.md` describes the format."""
 
+import math
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,10 @@ from jaxdescent.driver import archive
 from jaxdescent.lane.frameworks import unpack
 from jaxdescent.lane.job import Outcome, Ranking
 from jaxdescent.lane.layout import Layout, Packaging, Slot, path_names
+from jaxdescent.lane.state import Status
 from jaxdescent.results.codec import Decoder, Encoder, Unsaved
 from jaxdescent.results.comparison import Comparison
+from jaxdescent.results.noise import Confirmation
 from jaxdescent.results.run import History, Legend, Run
 from jaxdescent.results.sweep import Sweep
 
@@ -29,6 +33,7 @@ _RUN = [
     "seed",
     "engine",
     "engine_reason",
+    "fault",
 ]
 _HISTORY = ["step", "loss", "evaluation_step", "validation_loss", "metrics"]
 _SWEEP = [
@@ -40,6 +45,9 @@ _SWEEP = [
     "seconds",
     "has_data",
     "is_plain_descent",
+    "is_random",
+    "unranked",
+    "fault",
 ]
 _LEGEND = ["score_names", "history_steps", "review_steps"]
 _OUTCOME = [
@@ -81,6 +89,7 @@ def _describe(result: Run | Sweep | Comparison) -> dict[str, Any]:
             "legend": _fields(result.legend, _LEGEND),
             "outcome": _fields(result.outcome, _OUTCOME),
             "ranking": [result.ranking.column, result.ranking.sign],
+            "confirmation": result.confirmation and result.confirmation._asdict(),
             "stability_limit": result.stability_limit(),
             "model": layout.tree.unflatten(leaves),
         }
@@ -99,6 +108,24 @@ def save(result: Run | Sweep | Comparison, path: str | os.PathLike[str]) -> None
     archive.write(Path(path).expanduser(), content, encode.arrays)
 
 
+def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """It recorded less, and gave a diverged run a validation loss of NaN."""
+    if saved["kind"] == "run":
+        has_nan = saved["status"] == "diverged" and saved["validation_loss"] is not None
+        return saved | {"fault": ""} | ({"validation_loss": math.inf} if has_nan else {})
+    if saved["kind"] == "sweep":
+        outcome, seeds = saved["outcome"], len(saved["seeds"])
+        if "validation_loss" in saved["legend"]["score_names"]:
+            outcome["scores"][outcome["status"] == Status.DIVERGED, 1] = np.inf
+        losses = outcome["scores"][:, 0].reshape(-1, seeds)
+        is_random = bool((losses != losses[:, :1]).any()) if seeds > 1 else saved["has_data"]
+        return saved | {"is_random": is_random, "unranked": (), "fault": "", "confirmation": None}
+    parts = {part: saved[part] for part in ("sweeps", "finals")}
+    return saved | {
+        part: {k: _from_version_1(v) for k, v in s.items()} for part, s in parts.items()
+    }
+
+
 class _Merged(Packaging):
     """With no model to follow, its weights and inner state are merged into one nested dict."""
 
@@ -108,7 +135,7 @@ class _Merged(Packaging):
         return {name: self.join(weights.get(name), inner.get(name)) for name in weights | inner}
 
 
-def _shaped_like(template: Any, saved: Any, argument: str) -> Any:
+def _shaped_like(template: Any, saved: Any, argument: str, shape_of: Callable[[Any], Any]) -> Any:
     """The saved leaves in the template's structure, with its code in place of stand-ins."""
     leaves = {path_names(path): leaf for path, leaf in jax.tree.leaves_with_path(saved)}
     wanted = {path_names(path) for path, _ in jax.tree.leaves_with_path(template)}
@@ -121,6 +148,12 @@ def _shaped_like(template: Any, saved: Any, argument: str) -> Any:
 
     def choose(path: Any, own: Any) -> Any:
         leaf = leaves[path_names(path)]
+        if hasattr(own, "shape") and shape_of(leaf) not in (None, own.shape):
+            raise ValueError(
+                f"{argument} does not match what was saved: its {'/'.join(path_names(path))!r} has "
+                f"shape {own.shape}, but the file's has {shape_of(leaf)}; give one built like the "
+                "original"
+            )
         return own if isinstance(leaf, Unsaved) else leaf
 
     return jax.tree.map_with_path(choose, template)
@@ -130,16 +163,24 @@ class _Builder:
     def __init__(self, like: Any, like_state: Any):
         self.like, self.like_state = like, like_state
 
-    def layout(self, parts: tuple[Any, ...]) -> Layout:
+    def layout(self, parts: tuple[Any, ...], kept: Any = None, is_path: bool = False) -> Layout:
+        """`kept` holds the arrays of a sweep's slots."""
+
+        def shape_of(leaf: Any) -> Any:
+            if isinstance(leaf, Slot):
+                stacked = kept[leaf.role == "carried"][leaf.index]
+                return None if leaf.key_impl else stacked.shape[1:]
+            return None if is_path else getattr(leaf, "shape", None)
+
         weights, inner, state = parts
         packaging: Packaging = _Merged()
         if self.like is not None and weights is not None:
             packaging, *templates = unpack(self.like)
             weights, inner = (
-                _shaped_like(t, s, "like") for t, s in zip(templates, parts, strict=False)
+                _shaped_like(t, s, "like", shape_of) for t, s in zip(templates, parts, strict=False)
             )
         if self.like_state is not None and state is not None:
-            state = _shaped_like(self.like_state, state, "like_state")
+            state = _shaped_like(self.like_state, state, "like_state", shape_of)
         leaves, tree = jax.tree.flatten((weights, inner, state))
         slots = (
             leaf if isinstance(leaf, Slot) else Slot("constant", value=leaf) for leaf in leaves
@@ -150,7 +191,8 @@ class _Builder:
         if saved["kind"] == "run":
             params, state = self.layout(saved["model"]).rebuild([], [])
             history = History(
-                params=self.layout(saved["path"]).rebuild([], [])[0], **saved["history"]
+                params=self.layout(saved["path"], is_path=True).rebuild([], [])[0],
+                **saved["history"],
             )
             return Run(
                 params, state, history=history, surface=None, **{name: saved[name] for name in _RUN}
@@ -158,10 +200,13 @@ class _Builder:
         if saved["kind"] == "sweep":
             return Sweep(
                 **{name: saved[name] for name in _SWEEP},
-                legend=Legend(self.layout(saved["model"]), **saved["legend"]),
+                legend=Legend(
+                    self.layout(saved["model"], saved["outcome"]["kept"]), **saved["legend"]
+                ),
                 ranking=Ranking(*saved["ranking"]),
                 outcome=Outcome(**saved["outcome"]),
                 stability_limit=np.float64(saved["stability_limit"]).item,
+                confirmation=saved["confirmation"] and Confirmation(**saved["confirmation"]),
             )
         sweeps, finals = (
             {name: self.result(sweep) for name, sweep in saved[part].items()}
@@ -177,13 +222,14 @@ def load(path: str | os.PathLike[str], *, like: Any = None, like_state: Any = No
     model, pass any instance as `like` (and for such a state, `like_state`). Without it they come
     back as nested dicts of the same arrays.
     """
-    content, arrays = archive.read(Path(path).expanduser())
+    version, content, arrays = archive.read(Path(path).expanduser())
     if content["kind"] != "result":
         raise ValueError(
             f"path {str(path)!r} is a checkpoint; repeat the call that made it to get its result"
         )
     decode = Decoder(arrays)
-    result = _Builder(like, like_state).result(decode(content["result"]))
+    saved = decode(content["result"])
+    result = _Builder(like, like_state).result(_from_version_1(saved) if version == 1 else saved)
     if decode.stand_ins and like is None and like_state is None:
         warnings.warn(
             f"the file cannot hold the code of {', '.join(sorted(decode.stand_ins))}, so dicts and "

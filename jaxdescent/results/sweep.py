@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxdescent.lane.job import Outcome, Ranking
 from jaxdescent.lane.state import STATUS_NAMES, Status
+from jaxdescent.results.noise import Confirmation
 from jaxdescent.results.run import Legend, Run, metrics_among, run_of
-from jaxdescent.results.tables import Table
+from jaxdescent.results.tables import Table, shown
 from jaxdescent.results.verdict import Verdict, judge
 
 _SHOWN_RATES = 9
@@ -35,6 +36,10 @@ class Sweep:
     ranking: Ranking
     outcome: Outcome
     stability_limit: Callable[[], float]
+    is_random: bool  # whether another seed could give another run
+    unranked: tuple[str, ...]  # the axes that change what the score means
+    fault: str  # why no rate could help, if that is known
+    confirmation: Confirmation | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,7 +82,10 @@ class Sweep:
 
     @cached_property
     def best_index(self) -> tuple[int, ...] | None:
-        """The best seed of the setting with the best mean; None if no setting can win."""
+        """The best seed of the best setting; None if no setting can win."""
+        if self.confirmation is not None:
+            winner = np.unravel_index(self.confirmation.winner, self.shape[:-1])
+            return (*map(int, winner), int(np.argmin(self.merit[winner])))
         means = self.merit.mean(axis=-1)
         ties = np.flatnonzero((means == means.min()) & (means < np.inf))
         if not len(ties):
@@ -88,6 +96,18 @@ class Sweep:
         second = self.scores.get("validation_loss", self.loss).mean(axis=-1).reshape(-1)[ties]
         setting = np.unravel_index(ties[np.argmin(np.nan_to_num(second, nan=np.inf))], means.shape)
         return (*map(int, setting), int(np.argmin(self.merit[setting])))
+
+    @property
+    def best_settings(self) -> dict[str, Any]:
+        """The values of the grid that `along_rates` goes through."""
+        return {
+            name: values[i]
+            for (name, values), i in zip(self.grid.items(), self._slice, strict=True)
+        }
+
+    @property
+    def _slice(self) -> tuple[int, ...]:
+        return self.best_index[1:-1] if self.best_index else (0,) * len(self.grid)
 
     @cached_property
     def best(self) -> Run:
@@ -122,29 +142,38 @@ class Sweep:
 
     def along_rates(self, array: np.ndarray) -> np.ndarray:
         """`(rates, seeds, ...)`, by rising rate, at the best setting's values of the grid."""
-        chosen = self.best_index[1:-1] if self.best_index else (0,) * len(self.grid)
-        return array[(np.argsort(self.learning_rates, kind="stable"), *chosen)]
+        return array[(np.argsort(self.learning_rates, kind="stable"), *self._slice)]
 
     def _table(self) -> Table:
         order = np.argsort(self.learning_rates, kind="stable")
-        best = order.tolist().index(self.best_index[0]) if self.best_index else None
+        verdict, marks = self.verdict, {}
+        if self.best_index and "no_progress" not in verdict.flags:
+            lowest = order.tolist().index(self.best_index[0])
+            marks = {lowest: "best"}
+            if "lone_dip" in verdict.flags:
+                steady = self.learning_rates[order].tolist().index(verdict.best_rate)
+                marks = {lowest: "lone dip", steady: "best"}
         spread = np.linspace(0, len(self) - 1, min(len(self), _SHOWN_RATES)).round().astype(int)
         scores = [self.along_rates(values) for values in self.scores.values()]
         status = self.along_rates(self.outcome.status.reshape(self.shape))
         rows = []
-        for place in sorted({*spread.tolist(), best or 0}):
+        for place in sorted({*spread.tolist(), *marks}):
             codes, counts = np.unique(status[place], return_counts=True)
             words = [
                 Status(code).name.lower() if len(codes) == 1 else f"{n} {Status(code).name.lower()}"
                 for code, n in zip(codes, counts, strict=True)
             ]
             means = [values[place].mean(dtype=float) for values in scores]
-            mark = "best" if place == best else ""
-            rows.append([mark, self.learning_rates[order[place]], *means, ", ".join(words)])
+            rows.append(
+                [marks.get(place, ""), self.learning_rates[order[place]], *means, ", ".join(words)]
+            )
         axes = [f"{len(self)} rates", *(f"{len(v)} {name}" for name, v in self.grid.items())]
         seeds = [f"{len(self.seeds)} seeds"] if len(self.seeds) > 1 else []
         title = f"Sweep of {' x '.join(axes + seeds)}, on the {self.engine} engine"
-        return Table(title, ["", "rate", *self.scores, "status"], rows, self.verdict.lines())
+        if self.grid:
+            values = (f"{name}={shown(value)}" for name, value in self.best_settings.items())
+            title += f"; shown at {', '.join(values)}"
+        return Table(title, ["", "rate", *self.scores, "status"], rows, verdict.lines())
 
     def __repr__(self) -> str:
         return self._table().text()

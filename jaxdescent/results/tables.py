@@ -13,6 +13,10 @@ def shown(value: Any) -> str:
     return "-" if value is None else getattr(value, "__name__", str(value))
 
 
+def sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
 class Table(NamedTuple):
     title: str
     headers: list[str]

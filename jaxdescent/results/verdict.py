@@ -1,33 +1,38 @@
 """What a sweep shows, and how far to trust it."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import special
 
 from jaxdescent.lane.state import Status
+from jaxdescent.results import advice
+from jaxdescent.results.curves import Curves
+from jaxdescent.results.noise import half_width, negligible, rounding, steadiest
 from jaxdescent.results.tables import shown
 
 if TYPE_CHECKING:
     from jaxdescent.results.sweep import Sweep
 
+_PRINTED = ("too slow", "stuck", "overfits", "erratic", "oscillating", "too high")
+
 
 @dataclass(frozen=True)
 class Verdict:
-    """`flags` may hold "edge", "cliff", "no_progress" and "training_loss"."""
+    """`docs/sweeps.md` defines the flags and the regimes."""
 
     flags: frozenset[str]
-    best_rate: float | None
+    best_rate: float | None  # the one to use: never a lone dip
     near_best: tuple[float, float] | None  # the rates within seed noise of it; None for one seed
     diverges_from: float | None  # the lowest rate above the best at which a seed diverged
     regimes: tuple[str, ...]  # for each rate, in the caller's order
     advice: str
     findings: tuple[str, ...] = field(repr=False)
     _limit: Callable[[], float] = field(repr=False, compare=False)
-    _shows_limit: bool = field(repr=False)
+    _explained: tuple[float, float] | None = field(repr=False)  # where a limit would fit the runs
 
     @property
     def predicted_limit(self) -> float:
@@ -36,7 +41,7 @@ class Verdict:
 
     def lines(self) -> list[str]:
         predicted = []
-        if self._shows_limit and math.isfinite(self.predicted_limit):
+        if self._explained and self._explained[0] <= self.predicted_limit <= self._explained[1]:
             limit = f"{self.predicted_limit:.3g}"
             predicted = [f"The curvature at the start predicts instability above {limit}."]
         return [*self.findings, *predicted, self.advice]
@@ -45,150 +50,195 @@ class Verdict:
         return "\n".join(self.lines())
 
 
-def half_width(samples: np.ndarray, confidence: float = 0.95) -> np.ndarray:
-    """Half of Student's interval for the mean along the last axis."""
-    count = samples.shape[-1]
-    quantile = special.stdtrit(count - 1, (1 + confidence) / 2)
-    return quantile * samples.std(axis=-1, ddof=1) / math.sqrt(count)
-
-
-def within_noise(merit: np.ndarray, best: int) -> np.ndarray:
-    """For `(rates, seeds)`: whether each rate's mean is within seed noise of the best's.
-
-    The yardstick is the best rate's own spread over seeds. Pooling would let an erratic rate pass
-    as good just for being erratic.
-    """
-    with np.errstate(invalid="ignore"):
-        return merit.mean(axis=1) <= merit[best].mean() + half_width(merit[best])
-
-
-def _oscillates(sweep: "Sweep") -> np.ndarray:
-    """For each rate, by rising rate: whether the loss has stopped falling and moves up and down."""
-    curves = sweep.legend.mean_losses(sweep.outcome.losses.reshape(*sweep.shape, -1))
-    curves = sweep.along_rates(curves).astype(float)
-    late = curves[..., curves.shape[-1] // 2 :]
-    if late.shape[-1] < 2:
-        return np.zeros(len(curves), bool)
-    with np.errstate(all="ignore"):
-        if late.shape[-1] >= 32:  # average out the noise of single batches
-            late = np.stack([part.mean(axis=-1) for part in np.array_split(late, 8, axis=-1)], -1)
-        travelled = np.abs(np.diff(late)).sum(axis=-1)
-        return (late[..., 0] - late[..., -1] <= travelled / 2).mean(axis=1) >= 0.5
-
-
-def _no_winner(sweep: "Sweep") -> str:
-    status = sweep.outcome.status
-    if (status == Status.INTERRUPTED).any():
-        return "It was interrupted before any setting had finished."
-    if not np.isfinite(sweep.outcome.start_scores[:, 0]).any():
-        return (
-            "The loss is not finite even at the start, whatever the rate: look for labels out of "
-            "range, a log of 0 or a division by 0."
-        )
-    if (status == Status.DIVERGED).reshape(sweep.shape).any(axis=-1).all():
-        lowest = sweep.learning_rates.min()
-        return f"Every rate diverged. Try smaller rates, below {lowest:.3g}, or use jd.tune."
-    if (status == Status.PRUNED).any():
-        return "No setting that survived pruning finished. Try smaller rates, or without prune."
-    return f"{sweep.select} is not finite for any setting that finished: check how it is computed."
-
-
 def _span(rates: np.ndarray) -> str:
-    return f"{rates[0]:.3g}" if rates[0] == rates[-1] else f"{rates[0]:.3g} to {rates[-1]:.3g}"
+    return " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in rates[[0, -1]]))
 
 
-def _advice(flags: set[str], rates: np.ndarray, best: int, seeds: int, upwards: bool) -> str:
-    steps = []
-    wider = f"above {rates[-1]:.3g}" if upwards else f"below {rates[0]:.3g}"
-    if "no_progress" in flags:
-        steps.append(f"nothing beat the start: try rates {wider}, and check the loss's gradient")
-    elif "edge" in flags:
-        steps.append(f"the best is at the edge of the grid: try rates {wider}, or use jd.tune")
-    if "cliff" in flags:
-        steps.append(f"the best is next to a cliff: about {rates[best] / 2:.3g} is safer")
-    if "training_loss" in flags:
-        steps.append("this ranks by the training data, which rewards overfitting: pass validation=")
-    if seeds == 1:
-        steps.append("one seed shows nothing of the noise: pass seeds=3")
-    return "\n".join(f"Next: {step}." for step in steps or [f"use {rates[best]:.3g}"])
+def _stretches(words: np.ndarray) -> Iterator[tuple[str, slice]]:
+    start = 0
+    for word, alike in itertools.groupby(words):
+        stop = start + len(list(alike))
+        yield word, slice(start, stop)
+        start = stop
+
+
+def _ranges(rates: np.ndarray, words: np.ndarray) -> list[str]:
+    """The longest unbroken stretch of each word, so that no two overlap."""
+    longest: dict[str, slice] = {}
+    for word, part in sorted(_stretches(words), key=lambda pair: pair[1].stop - pair[1].start):
+        longest[word] = part
+    parts = sorted((part.start, word) for word, part in longest.items() if word in _PRINTED)
+    text = " ".join(f"{word.capitalize()}: {_span(rates[longest[word]])}." for _, word in parts)
+    return [text] if text else []
+
+
+class Reading:
+    """A sweep along its rates, by rising rate. `best` is the place of the rate to recommend."""
+
+    def __init__(self, sweep: "Sweep", index: tuple[int, ...]):
+        self.sweep, self.order = sweep, np.argsort(sweep.learning_rates, kind="stable")
+        self.rates, self.curves = sweep.learning_rates[self.order], Curves(sweep)
+        self.merit, self.dtype = sweep.along_rates(sweep.merit), sweep.outcome.scores.dtype
+        self.own_means = self.merit.mean(axis=1)
+        self.lowest = self.best = self.order.tolist().index(index[0])
+        self.confirmed = self._confirmed()
+        self.means = self.own_means.copy()
+        self.means[list(self.confirmed)] = [merit.mean() for merit in self.confirmed.values()]
+        starts = sweep.ranking.sign * self.curves.starts[..., sweep.ranking.column]
+        self.start = float(starts[self.best].mean())
+        self.gain = self.start - self.means[self.best]
+        self.slack = negligible(self.means[self.best], self.gain, self.dtype)
+        if not self.confirmed and self.made_progress:
+            self.best = steadiest(self.rates, self.means, self.best, self.slack)
+        self.samples = self.confirmed.get(self.best, self.merit[self.best])
+        self.noise = float(half_width(self.samples)) if len(self.samples) > 1 else 0.0
+
+    def _confirmed(self) -> dict[int, np.ndarray]:
+        """The merit on all seeds of each rate that `tune` confirmed."""
+        sweep, confirmation = self.sweep, self.sweep.confirmation
+        if confirmation is None:
+            return {}
+        numbers = sweep.along_rates(np.arange(sweep.merit[..., 0].size).reshape(sweep.shape[:-1]))
+        others = dict(zip(confirmation.settings.tolist(), confirmation.merit, strict=True))
+        found = {place: others[n] for place, n in enumerate(numbers.tolist()) if n in others}
+        return {place: np.append(self.merit[place], merit) for place, merit in found.items()}
+
+    @property
+    def made_progress(self) -> bool:
+        if not math.isfinite(self.start):
+            return True
+        gain = self.start - self.own_means[self.lowest]
+        # The start may have been scored by another engine, whose sums round differently.
+        unmoved = self.own_means[0]
+        if self.sweep.has_data and abs(unmoved - self.start) <= 1e-5 * abs(self.start):
+            gain = min(gain, unmoved - self.own_means[self.lowest])
+        return bool(gain > 2 * rounding(self.start, self.dtype))
+
+    def within(self, slack: float) -> np.ndarray:
+        """Whether each rate does as well as the best, to seed noise and this much more."""
+        with np.errstate(invalid="ignore"):
+            return self.means <= self.means[self.best] + self.noise + slack
+
+    def around_best(self, chosen: np.ndarray) -> slice:
+        return next(part for _, part in _stretches(chosen) if part.start <= self.best < part.stop)
+
+    def words(self) -> np.ndarray:
+        good = self.within(self.slack) & self.made_progress
+        lowest_good = self.around_best(good).start if self.made_progress else len(good)
+        words = self.curves.words(self.best, lowest_good)
+        words[good] = "good"
+        if self.best != self.lowest:
+            words[self.lowest] = "erratic"
+        for place, merit in self.confirmed.items():  # some seeds do as well, and others do not
+            if not good[place] and place > self.best and merit.min() <= self.means[self.best]:
+                words[place] = "erratic"
+        return words
+
+    def is_at_a_cliff(self) -> bool:
+        above = np.flatnonzero(self.rates > self.rates[self.best])
+        if not len(above) or not self.made_progress:
+            return False
+        # Collapsed: some seed of the next rate up gave back over half of the gain.
+        worst = self.confirmed.get(above[0], self.merit[above[0]]).max()
+        collapsed = np.isfinite(worst) and worst > self.samples.max() + self.gain / 2
+        return bool(collapsed or (self.curves.status[above[0]] == Status.DIVERGED).any())
+
+
+def _headline(reading: Reading) -> list[str]:
+    sweep, rates, best = reading.sweep, reading.rates, reading.best
+    sign, seeds, settings = sweep.ranking.sign, len(reading.samples), sweep.best_settings
+    if not reading.made_progress:
+        return [f"No rate beat the start, whose {sweep.select} is {sign * reading.start:.4g}."]
+    ranked, held = (
+        [
+            f"{name}={shown(value)}"
+            for name, value in settings.items()
+            if (name in sweep.unranked) is kind
+        ]
+        for kind in (False, True)
+    )
+    is_noisy = seeds > 1 and sweep.is_random
+    noise = f" ± {reading.noise:.2g} (95%, {seeds} seeds)" if is_noisy else ""
+    score = f"{sweep.select} {sign * reading.means[best]:.4g}{noise}"
+    lines = [*_unranked(sweep)] if held else []
+    opening = f"At {', '.join(held)}, the best rate is" if held else "Best rate:"
+    lines += [f"{opening} {', '.join([f'{rates[best]:.3g}', *ranked])}, with {score}."]
+    if best != reading.lowest:
+        lines += [
+            f"{rates[reading.lowest]:.3g} reached {sign * reading.means[reading.lowest]:.4g}, but "
+            "is a lone dip: the rates beside it do worse."
+        ]
+    if reading.confirmed and sweep.confirmation:
+        count, others = len(sweep.confirmation.settings), len(sweep.confirmation.seeds)
+        lines += [f"It was chosen by running {count} finalists on {others} other seeds."]
+    if is_noisy:
+        near = rates[reading.around_best(reading.within(0))]
+        lines += [f"Within seed noise of it: {_span(near)}."] * (len(near) > 1)
+    return lines
+
+
+def _unranked(sweep: "Sweep") -> Iterator[str]:
+    for name in sweep.unranked:
+        values, place = sweep.grid[name], 1 + list(sweep.grid).index(name)
+        means = np.moveaxis(sweep.merit.mean(axis=-1), place, 0).reshape(
+            len(values), len(sweep), -1
+        )
+        rates = sweep.learning_rates[means.min(axis=-1).argmin(axis=-1)]
+        pairs = zip(values, rates, np.isfinite(means).any(axis=(1, 2)), strict=True)
+        each = ", ".join(f"{rate:.3g} at {shown(value)}" for value, rate, found in pairs if found)
+        listed = f" The rate with the lowest loss is {each}." * (len(values) <= 8)
+        yield f"{name} changes the loss itself, so the loss cannot rank its values.{listed}"
+
+
+def _flags(reading: Reading) -> set[str]:
+    sweep, best = reading.sweep, reading.best
+    raised = {
+        "no_progress": not reading.made_progress,
+        "edge": reading.rates[best] in reading.rates[[0, -1]] or any(advice.edges(reading)),
+        "cliff": reading.is_at_a_cliff(),
+        "lone_dip": best != reading.lowest,
+        "short_budget": reading.made_progress and advice.late_fall(reading) > 0.1,
+        "unranked": sweep.unranked,
+    }
+    return {flag for flag, is_raised in raised.items() if is_raised}
 
 
 def judge(sweep: "Sweep") -> Verdict:
     order = np.argsort(sweep.learning_rates, kind="stable")
-    rates, merit = sweep.learning_rates[order], sweep.along_rates(sweep.merit)
+    rates = sweep.learning_rates[order]
     status = sweep.along_rates(sweep.outcome.status.reshape(sweep.shape))
-    diverged = (status == Status.DIVERGED).any(axis=1)
-    flags = set()
-    if sweep.has_data and sweep.validation_loss is None:
-        flags.add("training_loss")
-    regimes = np.full(len(rates), "too high", object)
-    for code in (Status.PRUNED, Status.INTERRUPTED, Status.DIVERGED):
-        regimes[(status == code).any(axis=1)] = code.name.lower()
-
-    def verdict(
-        best: int | None, near: np.ndarray | None, advice: str, findings: list[str]
-    ) -> Verdict:
-        failing = rates[diverged & (rates > (-1 if best is None else rates[best]))]
-        if len(failing) and best is not None:
-            findings.append(f"Divergence begins at {failing[0]:.3g}.")
-        return Verdict(
-            frozenset(flags),
-            None if best is None else float(rates[best]),
-            None if near is None else (float(near[0]), float(near[-1])),
-            float(failing[0]) if len(failing) else None,
-            tuple(regimes[np.argsort(order)]),
-            advice,
-            tuple(findings),
-            sweep.stability_limit,
-            sweep.is_plain_descent and bool(len(failing)),
-        )
-
+    failing = rates[(status == Status.DIVERGED).any(axis=1)]
+    flags = {"training_loss"} if sweep.has_data and sweep.validation_loss is None else set()
+    best_rate, near, explained, findings = None, None, None, []
     if sweep.best_index is None:
+        words, next_steps = np.full(len(rates), "too high", object), advice.without_a_winner(sweep)
         flags.add("no_progress")
-        return verdict(None, None, _no_winner(sweep), [])
-
-    best, seeds, sign = (
-        order.tolist().index(sweep.best_index[0]),
-        len(sweep.seeds),
-        sweep.ranking.sign,
+    else:
+        with np.errstate(all="ignore"):
+            reading = Reading(sweep, sweep.best_index)
+            words, findings = reading.words(), _headline(reading)
+            flags |= _flags(reading)
+            next_steps = advice.next_steps(reading, flags)
+        best_rate = float(rates[reading.best])
+        if len(reading.samples) > 1:
+            around = rates[reading.around_best(reading.within(0))]
+            near = float(around[0]), float(around[-1])
+    for code in (Status.PRUNED, Status.INTERRUPTED, Status.DIVERGED):
+        words[(status == code).any(axis=1)] = code.name.lower()
+    if best_rate is not None and not sweep.fault:
+        findings += _ranges(rates, words)
+        if len(failing):
+            findings.append(f"Divergence begins at {failing[0]:.3g}.")
+            explained = (best_rate * 0.9, float(failing[0])) if sweep.is_plain_descent else None
+    above = failing[failing > (-1 if best_rate is None else best_rate)]
+    return Verdict(
+        frozenset(flags),
+        best_rate,
+        near,
+        float(above[0]) if len(above) else None,
+        tuple(words[np.argsort(order)]),
+        next_steps,
+        tuple(findings),
+        sweep.stability_limit,
+        explained,
     )
-    means = merit.mean(axis=1)
-    starts = sweep.outcome.start_scores[:, sweep.ranking.column].reshape(sweep.shape)
-    start = sign * float(sweep.along_rates(starts)[best].mean(dtype=float))
-    gain = start - means[best]
-    if gain <= 1e-5 * abs(start):
-        flags.add("no_progress")
-    good = within_noise(merit, best) if seeds > 1 else means == means[best]
-    ranked = np.isfinite(means)
-    regimes[ranked & (rates < rates[best])] = "too slow"
-    regimes[ranked & (rates > rates[best]) & _oscillates(sweep)] = "oscillating"
-    regimes[good] = "good"
-    upwards = rates[best] == rates[-1]
-    if "no_progress" in flags:  # if no rate changed anything, all are too small
-        upwards = bool(np.allclose(means, start, rtol=1e-4, atol=0))
-    if rates[best] in (rates[0], rates[-1]):
-        flags.add("edge")
-    if len(above := np.flatnonzero(rates > rates[best])):
-        # Collapsed: some seed of the next rate up gave back over half of the gain.
-        collapsed = (
-            ranked[above[0]] and gain > 0 and merit[above[0]].max() > merit[best].max() + gain / 2
-        )
-        if diverged[above[0]] or collapsed:
-            flags.add("cliff")
-
-    chosen = zip(sweep.grid.items(), sweep.best_index[1:-1], strict=True)
-    settings = "".join(f", {name}={shown(values[i])}" for (name, values), i in chosen)
-    noise = f" ± {half_width(merit[best]):.2g} (95%, {seeds} seeds)" if seeds > 1 else ""
-    score = f"{sweep.select} {sign * means[best]:.4g}{noise}"
-    findings = [f"Best rate: {rates[best]:.3g}{settings}, with {score}."]
-    if seeds > 1:
-        findings.append(f"Within seed noise of it: {_span(rates[good])}.")
-    kinds = [
-        f"{word.capitalize()}: {_span(rates[regimes == word])}."
-        for word in ("too slow", "oscillating")
-        if (regimes == word).any()
-    ]
-    findings += [" ".join(kinds)] if kinds else []
-    # With no data and one start, seeds change nothing unless the loss draws noise.
-    advice = _advice(flags, rates, best, seeds if sweep.has_data else 0, upwards)
-    return verdict(best, rates[good] if seeds > 1 else None, advice, findings)

@@ -114,3 +114,9 @@ def test_one_long_run_is_fused():
     )
     assert run.engine == "fused"
     np.testing.assert_allclose(run.params["w"], [1, 2, 3], atol=0.02)
+
+
+def test_rounding_in_a_long_validation_does_not_fail_a_sound_kernel():
+    (params, data), held_out = regression(rows=64), regression(rows=10_000, seed=1)[1]
+    options = {"learning_rates": RATES, "batch_size": 8, "epochs": 2, "patience": 3}
+    assert jd.sweep(line_loss, params, data, validation=held_out, **options).engine == "fused"

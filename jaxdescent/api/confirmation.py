@@ -1,0 +1,87 @@
+"""Runs a search's finalists on other seeds, so that none wins by luck."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from jaxdescent.api.sweep import Sweeper
+from jaxdescent.results.interrupted import Interrupted
+from jaxdescent.results.noise import Confirmation, cautious_means, is_settled
+from jaxdescent.results.sweep import Sweep
+
+SEEDS = (5, 9)  # that a finalist has run on after each stage, the caller's own included
+FIRST_SEED = 10**6  # far from those that people try next, which thus stay fresh
+MOST_FINALISTS, MOST_GRID_POINTS = 16, 3
+
+
+def _finalists(means: np.ndarray, count: int) -> np.ndarray:
+    """The best of these rising rates, and as many lower ones, since luck favours high rates."""
+    order = np.argsort(means, kind="stable")[: np.isfinite(means).sum()]
+    listed = [*order[: count // 2], *order[order < order[0]], *order]
+    return np.sort(list(dict.fromkeys(listed))[:count])
+
+
+def _grid_of(tried: Sweep, point: int) -> dict[str, list[object]]:
+    places = np.unravel_index(point, tried.shape[1:-1]) if tried.grid else ()
+    return {name: [values[i]] for (name, values), i in zip(tried.grid.items(), places, strict=True)}
+
+
+def _holding(sweeper: Sweeper, tried: Sweep, setting: int, name: str) -> Sweep:
+    """With the params of this setting, which `keep="best"` may have let go."""
+    seeds, outcome = len(tried.seeds), tried.outcome
+    lanes = setting * seeds + np.arange(seeds)
+    if np.isin(lanes, outcome.holders).all():
+        return tried
+    rate, point = divmod(setting, math.prod(tried.shape[1:-1]))
+    study = sweeper.study.again(tried.seeds, _grid_of(tried, point), {})
+    rates, settings = tried.learning_rates[[rate]], math.prod(tried.shape[:-1])
+    again = Sweeper(study, False, "all").run(rates, f"{name}-winner", settings).outcome
+    for stored, new in zip(*map(jax.tree.leaves, (outcome[:-2], again[:-2])), strict=True):
+        stored[lanes] = new
+    return dataclasses.replace(tried, outcome=outcome._replace(kept=again.kept, holders=lanes))
+
+
+def confirmed(sweeper: Sweeper, tried: Sweep, name: str) -> Sweep:
+    """The search's result, with a `best` that other seeds have borne out."""
+    own, flags = len(tried.seeds), tried.verdict.flags
+    if not tried.is_random or own >= SEEDS[-1] or "no_progress" in flags:
+        return tried
+    merit = tried.merit.reshape(len(tried), -1, own)
+    means, count = merit.mean(axis=-1), min(MOST_FINALISTS, (len(tried) + 1) // 2)
+    points = np.argsort(means.min(axis=0), kind="stable")[
+        : 1 if tried.unranked else MOST_GRID_POINTS
+    ]
+    places = {p: _finalists(means[:, p], count) for p in points if np.isfinite(means[:, p]).any()}
+    settings = np.concatenate([rates * means.shape[1] + p for p, rates in places.items()])
+    results = {point: merit[rates, point] for point, rates in places.items()}
+    others, used = np.setdiff1d(FIRST_SEED + np.arange(2 * SEEDS[-1]), tried.seeds), 0
+    seconds = tried.seconds
+    for stage, total in enumerate(SEEDS, 1):
+        seeds = others[used : max(used + 2, total - own)]
+        used += len(seeds)
+        for point, rates in places.items():
+            study = sweeper.study.again(seeds, _grid_of(tried, point), {"record_params": False})
+            label = f"{name}-confirm{stage}at{point}"
+            try:
+                runs = Sweeper(study, False, "best", for_scores=True).run(
+                    tried.learning_rates[rates], label
+                )
+            except Interrupted:
+                raise Interrupted(tried) from None
+            results[point] = np.hstack([results[point], runs.merit.reshape(len(rates), -1)])
+            seconds += runs.seconds
+        powers = np.log10(tried.learning_rates)
+        cautious = np.concatenate([cautious_means(powers[places[p]], results[p]) for p in places])
+        pooled, winner = np.vstack(list(results.values())), int(np.argmin(cautious))
+        if is_settled(pooled, winner) or own + used >= SEEDS[-1]:
+            break
+    if not np.isfinite(cautious[winner]):  # each failed somewhere, so take the safest of them
+        winner = int(np.argmin((~np.isfinite(pooled)).sum(axis=1)))
+    confirmation = Confirmation(settings, others[:used], pooled[:, own:], int(settings[winner]))
+    try:
+        tried = _holding(sweeper, tried, confirmation.winner, name)
+    except Interrupted:
+        raise Interrupted(tried) from None
+    return dataclasses.replace(tried, confirmation=confirmation, seconds=seconds)

@@ -1,0 +1,123 @@
+"""What to do after a sweep. A step is offered only where the runs show that it could help."""
+
+import numbers
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxdescent.lane.state import Status
+from jaxdescent.results.noise import negligible
+from jaxdescent.results.tables import sentence, shown
+
+if TYPE_CHECKING:
+    from jaxdescent.results.sweep import Sweep
+    from jaxdescent.results.verdict import Reading
+
+
+def without_a_winner(sweep: "Sweep") -> str:
+    status = sweep.outcome.status
+    if (status == Status.INTERRUPTED).any():
+        return "It was interrupted before any setting had finished."
+    if not np.isfinite(sweep.outcome.start_scores[:, 0]).any():
+        return (
+            "The loss is not finite even at the start, whatever the rate: look for labels out of "
+            "range, a log of 0 or a division by 0."
+        )
+    if sweep.fault:
+        return sentence(sweep.fault)
+    if (status == Status.DIVERGED).reshape(sweep.shape).any(axis=-1).all():
+        lowest = sweep.learning_rates.min()
+        if lowest > 1e-9:
+            return f"Every rate diverged. Try smaller rates, below {lowest:.3g}, or use jd.tune."
+        return (
+            f"Every rate diverged, even {lowest:.3g}. Scale the data and the loss to about 1, and "
+            "check that the loss and the optimizer stay finite near the start."
+        )
+    if (status == Status.PRUNED).any():
+        return "No setting that survived pruning finished. Try smaller rates, or without prune."
+    return f"{sweep.select} is not finite for any setting that finished: check how it is computed."
+
+
+def late_fall(reading: "Reading") -> float:
+    least = negligible(reading.means[reading.best], reading.gain, reading.dtype, share=0)
+    return reading.curves.late_fall(reading.best, 4 * least)
+
+
+def edges(reading: "Reading") -> Iterator[str]:
+    """For each numeric axis of the grid whose best value is at an end that could be passed."""
+    sweep, index = reading.sweep, reading.sweep.best_index
+    assert index is not None
+    means = sweep.merit.mean(axis=-1)
+    least = negligible(means[index[:-1]], reading.gain, reading.dtype, share=1e-5)
+    for axis, (name, values) in enumerate(sweep.grid.items(), 1):
+        is_scale = all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values)
+        if not is_scale or name in sweep.unranked or len(set(values)) < 2:
+            continue
+        value, ordered = values[index[axis]], sorted(set(values))
+        if value == 0 == ordered[0] or value not in (ordered[0], ordered[-1]):
+            continue
+        side, inner = ("below", ordered[1]) if value == ordered[0] else ("above", ordered[-2])
+        if means.take(values.index(inner), axis).min() > means.min() + least:
+            yield f"the best {name} is at the edge of its axis: try values {side} {shown(value)}"
+
+
+def _after_no_progress(reading: "Reading") -> str:
+    rates, sweep, direction = reading.rates, reading.sweep, reading.curves.direction()
+    if sweep.fault:
+        return sweep.fault
+    if (direction > 0).all():
+        return f"every rate raised the loss: try rates below {rates[0]:.3g}"
+    fell = reading.curves.starts[..., 0] - reading.curves.training.lowest
+    fell_far = (direction < 0) & (fell > 0.01 * np.abs(reading.curves.starts[..., 0])).any(axis=1)
+    if fell_far.any() and sweep.select != "loss":
+        return (
+            f"training lowers the loss but does not help {sweep.select}: check that the two "
+            "measure the same thing on like data, or regularize"
+        )
+    if direction[-1] <= 0:
+        return f"these rates change nothing: try rates above {rates[-1]:.3g}"
+    last = int(np.flatnonzero(direction <= 0)[-1])
+    if rates[last + 1] > 100 * rates[last]:
+        return f"try rates between {rates[last]:.3g} and {rates[last + 1]:.3g}"
+    return (
+        "low rates change nothing and high ones do harm, so the start is at or near a minimum: "
+        "start elsewhere, or scale the params alike"
+    )
+
+
+def _wider_rates(reading: "Reading") -> Iterator[str]:
+    rates, means, best = reading.rates, reading.means, reading.best
+    if rates[0] == rates[-1]:
+        yield "one rate has nothing to be compared with: try more, or use jd.tune"
+    elif rates[best] in rates[[0, -1]]:
+        upwards = rates[best] == rates[-1]
+        inner = means[rates < rates[best]][-1] if upwards else means[rates > rates[best]][0]
+        if inner > means[best] + reading.slack:  # else the score has levelled off
+            wider = f"{'above' if upwards else 'below'} {rates[best]:.3g}"
+            yield f"the best is at the edge of the grid: try rates {wider}, or use jd.tune"
+
+
+def next_steps(reading: "Reading", flags: set[str]) -> str:
+    sweep, rate = reading.sweep, reading.rates[reading.best]
+    if "no_progress" in flags:
+        return f"Next: {_after_no_progress(reading)}."
+    steps = [*_wider_rates(reading), *edges(reading)]
+    if "cliff" in flags:
+        steps.append(f"the best is next to a cliff: about {rate / 2:.3g} is safer")
+    if not steps:
+        steps.append(f"use {rate:.3g}")
+    if "short_budget" in flags:
+        steps.append(
+            "the budget is short, as the loss was still falling fast in its last quarter: "
+            "train for longer"
+        )
+    if "unranked" in flags:
+        held_out = "pass validation=, and " * ("training_loss" in flags)
+        names = " and ".join(sweep.unranked)
+        steps.append(f"to choose {names}, {held_out}select a metric that does not depend on it")
+    elif "training_loss" in flags:
+        steps.append("this ranks by the training data, which rewards overfitting: pass validation=")
+    if len(reading.samples) == 1 and sweep.is_random:
+        steps.append("one seed shows nothing of the noise: pass seeds=3")
+    return "\n".join(f"Next: {step}." for step in steps)

@@ -1,0 +1,163 @@
+"""What a run's own curves show: still falling, stuck, moving up and down, or overfitting."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxdescent.lane.state import Status
+from jaxdescent.results.noise import rounding
+
+if TYPE_CHECKING:
+    from jaxdescent.results.sweep import Sweep
+
+
+class Course(NamedTuple):
+    """Of each curve, as far as its run got."""
+
+    first: Any
+    lowest: Any  # of its means over eighths
+    last: Any  # its mean over the last eighth
+    fall: Any  # from its third quarter to its fourth
+    doubt: Any  # how much of that fall noise could be
+    wiggle: Any  # its mean movement in the second half, beyond what goes one way
+    wanders: Any  # whether its net fall there is at most half of its movement
+
+
+def course_of(curves: np.ndarray, counts: np.ndarray) -> Course:
+    """`counts` holds how many entries of each curve are real."""
+    real = np.arange(curves.shape[-1]) < counts[..., None]
+    values, counts = np.where(real, curves, 0).astype(float), np.maximum(counts, 1)
+
+    def at(array: np.ndarray, places: Any) -> Any:
+        return np.take_along_axis(array, places[..., None], -1)[..., 0]
+
+    def running(array: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.zeros((*counts.shape, 1)), array.cumsum(-1)], -1)
+
+    def mean(begin: int, end: int) -> Any:  # in eighths; summed apart, as they may differ hugely
+        low = counts * begin // 8
+        high, places = np.maximum(counts * end // 8, low + 1), np.arange(curves.shape[-1])
+        inside = (low[..., None] <= places) & (places < high[..., None])
+        return np.where(inside, values, 0).sum(axis=-1) / (high - low)
+
+    half = np.maximum(np.minimum(counts // 2, counts - 3), 0)
+    moves = np.abs(np.diff(values)) * (np.arange(curves.shape[-1] - 1) >= half[..., None])
+    travel, net = at(running(moves), counts - 1), at(values, half) - at(values, counts - 1)
+    wiggle = np.maximum(travel - np.abs(net), 0) / np.maximum(counts - 1 - half, 1)
+    return Course(
+        first=values[..., 0],
+        lowest=np.min([mean(n, n + 1) for n in range(8)], axis=0),
+        last=mean(7, 8),
+        fall=np.where(counts < 4, net, mean(4, 6) - mean(6, 8)),
+        doubt=2.5 * wiggle / np.sqrt(np.maximum(counts / 4, 1)),
+        wiggle=wiggle,
+        wanders=net <= travel / 2,
+    )
+
+
+class Curves:
+    """The runs along a sweep's rates, by rising rate. Arrays are `(rates, seeds, ...)`."""
+
+    def __init__(self, sweep: "Sweep"):
+        def along(array: np.ndarray) -> np.ndarray:
+            return sweep.along_rates(array.reshape(*sweep.shape, *array.shape[1:]))
+
+        legend, outcome = sweep.legend, sweep.outcome
+        self.legend, self.has_data, self.dtype = legend, sweep.has_data, outcome.scores.dtype
+        self.status, steps = along(outcome.status), along(outcome.steps)
+        self.scores, self.starts = (
+            along(s).astype(float) for s in (outcome.scores, outcome.start_scores)
+        )
+        self.losses = legend.mean_losses(along(outcome.losses))
+        self.training = course_of(
+            self.losses, np.searchsorted(legend.history_steps, steps, "right")
+        )
+        self.held_out = None
+        if sweep.validation_loss is not None and sweep.select != "loss":
+            self.reviews = along(outcome.reviews)[..., 0]
+            counts = np.searchsorted(legend.review_steps, steps, "right")
+            self.held_out = course_of(self.reviews, counts)
+
+    def _change(self) -> Any:
+        """In the training loss; 0 where it is only rounding. Patience may return the start."""
+        start, end = self.starts[..., 0], self.scores[..., 0]
+        by_curve = self.training.last - self.training.first
+        by_curve = np.where(np.abs(by_curve) > 3 * self.training.wiggle, by_curve, 0)
+        least = 8 * rounding(start, self.dtype) if self.has_data else rounding(start, self.dtype)
+        change = np.where(np.abs(end - start) > least, end - start, by_curve)
+        return np.where(np.abs(change) > least, change, 0)
+
+    def direction(self) -> np.ndarray:
+        """For each rate: -1 if its training loss fell, 1 if it rose, 0 if it stayed."""
+        change = np.where(self.status == Status.DIVERGED, np.inf, self._change())
+        return np.sign(np.median(change, axis=1))
+
+    def overfits(self, best: int) -> np.ndarray:
+        if (held_out := self.held_out) is None:
+            return np.zeros(len(self.status), bool)
+        loss, validation = self.scores[..., 0], self.scores[..., 1]
+        gap, training = validation - validation[best], self.training
+        lowest = np.minimum(held_out.lowest, self.starts[..., 1])
+        turned = held_out.last - lowest > np.maximum(2 * held_out.wiggle, 0.05 * np.abs(lowest))
+        # Its training loss must be about as low as it ever was, or the rate is just too high.
+        stays_low = training.last - training.lowest <= 0.1 * (held_out.last - lowest)
+        fits_as_well = (gap > 0) & (loss <= loss[best]) & (validation > loss)
+        memorizes = (gap > 0) & (loss >= 0) & (loss < validation / 10) & (held_out.fall < gap / 10)
+        shows = (turned & stays_low & (loss < validation)) | fits_as_well | memorizes
+        return _most(shows & (self._change() < 0))
+
+    def words(self, best: int, lowest_good: int) -> np.ndarray:
+        """For each rate, what held it back, supposing that it is not as good as the best."""
+        course, loss, places = self.training, self.scores[..., 0], np.arange(len(self.status))
+        gap, least = np.abs(loss - loss[best]), 4 * rounding(course.last, self.dtype)
+        falls = course.fall > course.doubt + np.maximum(least, 1e-4 * gap)
+        is_level = ~falls & (course.doubt < gap / 20) & self._has_a_curve
+        is_above, direction = places > lowest_good, self.direction()
+        words = np.where(is_above | (direction > 0), "too high", "too slow").astype(object)
+        words[~is_above & (direction < 0) & _most(is_level & self._has_moved())] = "stuck"
+        # Batches make any curve wiggle, so only a higher rate than a good one can be blamed.
+        swings = course.wiggle > np.maximum(1.5 * course.wiggle[best], gap / 50 + least)
+        words[_most(swings & course.wanders & ~falls) & (is_above | (not self.has_data))] = (
+            "oscillating"
+        )
+        words[self.overfits(best)] = "overfits"
+        return words
+
+    @property
+    def _has_a_curve(self) -> bool:
+        return self.losses.shape[-1] >= 4
+
+    def _has_moved(self) -> Any:
+        """Far enough that it would still be seen to move, had it kept its pace."""
+        course = self.training
+        return -self._change() > 20 * (course.doubt + 4 * rounding(course.last, self.dtype))
+
+    def late_fall(self, place: int, least: float) -> float:
+        """The share by which this rate's loss fell in its last quarter; 0 if that is unclear."""
+        has_reviews = self.held_out is not None and len(self.legend.review_steps) > 1
+        steps = self.legend.review_steps if has_reviews else self.legend.history_steps
+        finished = self.status[place] == Status.FINISHED
+        if len(steps) < 2 or not _most(finished[None])[0]:
+            return 0
+        curve = (self.reviews if has_reviews else self.losses)[place, finished].mean(
+            axis=0, dtype=float
+        )
+        count = max(2, len(steps) // 4 + 1)
+        times, late = steps[-count:] / steps[-1], curve[-count:]
+        if (np.diff(late) <= 0).all():
+            before, after = np.interp(0.75, times, late), late[-1]
+        elif count > 3 and np.isfinite(late).all():
+            (slope, offset), spread = np.polyfit(times, late, 1, cov=True)
+            if slope > -2.5 * np.sqrt(spread[0, 0]):
+                return 0
+            before, after = offset + 0.75 * slope, max(offset + slope, late.min())
+        else:
+            return 0
+        gain = self.starts[place, :, int(has_reviews)].mean() - after
+        # A loss may be offset by any constant, so the fall also counts against all that it gained.
+        scale = min(abs(before), gain) if gain > 0 else abs(before)
+        return float((before - after) / scale) if before - after > least and scale > 0 else 0
+
+
+def _most(seeds: np.ndarray) -> np.ndarray:
+    return seeds.mean(axis=1) >= 0.5

@@ -1,0 +1,94 @@
+"""Tells a real difference from luck. Merits are `(settings, seeds)`; lower is better."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+NEIGHBOURHOOD = 0.1  # decades within which rates behave alike
+
+
+class Confirmation(NamedTuple):
+    """What `tune`'s finalists scored on other seeds. Settings are numbered as in a flat array."""
+
+    settings: np.ndarray
+    seeds: np.ndarray
+    merit: np.ndarray
+    winner: int
+
+
+def half_width(samples: np.ndarray, confidence: float = 0.95) -> np.ndarray:
+    """Half of Student's interval for the mean along the last axis."""
+    count = samples.shape[-1]
+    quantile = special.stdtrit(count - 1, (1 + confidence) / 2)
+    return quantile * samples.std(axis=-1, ddof=1) / math.sqrt(count)
+
+
+def within_noise(merit: np.ndarray, best: int) -> np.ndarray:
+    """Whether each setting's mean is within seed noise of the best's.
+
+    The yardstick is the best's own spread over seeds. Pooling would let an erratic rate pass as
+    good just for being erratic.
+    """
+    with np.errstate(invalid="ignore"):
+        return merit.mean(axis=1) <= merit[best].mean() + half_width(merit[best])
+
+
+def rounding(value: Any, dtype: Any) -> Any:
+    """About two units in the last place."""
+    return np.finfo(dtype).eps * np.abs(value)
+
+
+def negligible(best: float, gain: float, dtype: Any, share: float = 1e-3) -> float:
+    """A gap to the best that is rounding, or only this `share` of it and of what it gained."""
+    gain = max(gain, 0) if math.isfinite(gain) else 0
+    return float(rounding(best, dtype) + 1e-10 * gain + share * min(abs(best), gain))
+
+
+def cautious_means(powers: np.ndarray, merit: np.ndarray) -> np.ndarray:
+    """Each rate's mean, less its likely luck. `powers` are the rates' logarithms.
+
+    A rate is pulled towards neighbours that do worse, as far as noise could explain the gap, and
+    then pays one standard error. So a steady rate beside a cliff keeps its lead.
+    """
+    sound = np.isfinite(merit).all(axis=1)
+    own, root = merit[sound], math.sqrt(merit.shape[1])
+    weights = np.exp(-0.5 * ((powers[sound, None] - powers[sound]) / NEIGHBOURHOOD) ** 2)
+    gap = weights @ own / weights.sum(axis=1, keepdims=True) - own
+    pull = np.clip(gap.mean(axis=1), 0, 2 * gap.std(axis=1, ddof=1) / root)
+    means = np.full(len(merit), np.inf)
+    means[sound] = own.mean(axis=1) + pull + own.std(axis=1, ddof=1) / root
+    return means
+
+
+def is_settled(merit: np.ndarray, winner: int) -> bool:
+    """Whether no setting could well beat the winner by more than the noise of either."""
+    sound = merit[np.isfinite(merit).all(axis=1)]
+    if not np.isfinite(merit[winner]).all():
+        return True
+    gap = sound - merit[winner]
+    noise = np.minimum(sound.std(axis=1, ddof=1), merit[winner].std(ddof=1))
+    return bool((half_width(gap) - gap.mean(axis=1) <= noise).all())
+
+
+def steadiest(rates: np.ndarray, means: np.ndarray, best: int, slack: float) -> int:
+    """The best of these rising rates, unless it is a lone dip: then the best of a steady stretch.
+
+    A dip is lone if the rates on both sides of it do clearly worse than that stretch.
+    """
+    if len(rates) < 4:
+        return best
+    powers = np.log10(np.maximum(rates, 1e-300))
+    near = np.abs(powers - powers[best]) <= NEIGHBOURHOOD
+    reach = min(8, max(1, int(near.sum()) // 2))
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(means, reach, "edge"), 2 * reach + 1)
+    worst = windows.max(axis=1)
+    pick = int(np.argmin(worst))
+    pick += int(np.argmin(windows[pick])) - reach
+    pick = min(max(pick, 0), len(rates) - 1)
+    beside = means[[n for n in (best - 1, best + 1) if 0 <= n < len(rates)]]
+    if not np.isfinite(worst.min()) or abs(pick - best) < 2:
+        return best
+    depth = means[pick] - means[best]
+    return pick if beside.min() > means[pick] + max(slack, depth / 4) else best

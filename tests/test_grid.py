@@ -1,0 +1,85 @@
+"""An axis gives its values as they are, is read by someone, and is ranked only if that is fair."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxdescent as jd
+from jaxdescent.driver import wave
+from tests.common import compilations, distance, q
+
+TABLE = {f"c{k}": k / 2 for k in (*range(9), 0.5, 1.5)}
+
+
+@pytest.mark.parametrize(
+    ("centre", "values", "jobs"),
+    [
+        (lambda k: k % 10, range(30_000_001, 30_000_006), 5),
+        (lambda k: k * k % 10, range(50_001, 50_006), 5),
+        (lambda k: 10**-k, range(5), 5),
+        (lambda k: TABLE[f"c{k}"], range(5), 5),
+        (lambda k: TABLE.get(f"c{k}", 0), [0.5, 1.5], 2),
+        (lambda k: k - 1e9, [1e9 + 0.25, 1e9 + 0.5], 2),
+        (lambda k: (2 * k + 1) % 7 / 2, range(40), 1),
+        (lambda k: k, [0, 0.5], 1),
+    ],
+)
+def test_a_loss_gets_the_values_that_were_given(centre, values, jobs, monkeypatch):
+    begin, begun = wave.Waves.begin, []
+    monkeypatch.setattr(wave.Waves, "begin", lambda *args: begun.append(begin(*args)))
+    options = {"optimizer": "sgd", "learning_rates": [1], "steps": 1, "engine": "xla"}
+    result = jd.sweep(lambda w, k: q(w - centre(k)), 0.0, grid={"k": values}, **options)
+    found = [result[0, place].params for place in range(len(values))]
+    np.testing.assert_allclose(found, list(map(centre, values)), rtol=1e-6)
+    assert len(begun) == jobs
+
+
+@pytest.mark.parametrize("values", [[0.5, 0.9], [False, True], np.linspace(0, 1, 999)])
+def test_an_axis_that_no_program_reads_is_an_error(values):
+    def factory(rate, **more):
+        return optax.sgd(rate, more.get("momentum"))
+
+    with pytest.raises(ValueError, match="'momentun', but no traced program reads it"):
+        jd.sweep(q, 1.0, optimizer=factory, learning_rates=[1], grid={"momentun": values}, steps=1)
+
+
+def penalized(w, x, l2):
+    return jnp.mean((w - x) ** 2) + l2 * w**2
+
+
+CALL = {"params": 0.0, "data": np.full(4, 3.0), "optimizer": "sgd", "steps": 50}
+CALL |= {"learning_rates": [0.1, 0.2], "validation": np.full(4, 2.0)}
+
+
+@pytest.mark.parametrize("values", [[0, 0.5], [0, 1]])  # traced, and compiled one by one
+def test_a_penalty_does_not_choose_itself(values):
+    call = CALL | {"grid": {"l2": values}}
+    with compilations() as seen, pytest.raises(ValueError, match="'l2'.*select='error'"):
+        jd.sweep(penalized, **call)
+    assert not seen
+    chosen = jd.sweep(penalized, **call, metrics={"e": distance}, select="e", mode="min")
+    assert chosen.best.settings == {"l2": values[1]}
+    assert jd.sweep(penalized, **call, select="validation_loss").best.settings == {"l2": 0}
+    verdict = jd.sweep(penalized, **call | {"validation": None}).verdict
+    assert "unranked" in verdict.flags and "cannot rank" in str(verdict)
+    assert "Best rate" not in str(verdict) and "l2 is at the edge" not in str(verdict)
+
+
+@pytest.mark.parametrize("values", [[0, 0.5], [0, 1]])
+@pytest.mark.parametrize(
+    "in_training",
+    [
+        lambda x, training: x if training else 0,
+        lambda x, training: x * training,
+        lambda x, training: jnp.where(training, jnp.sin(x), 0),
+        lambda x, training: jax.lax.cond(training, lambda: 1.0 * x, lambda: 0.0),
+    ],
+)
+def test_an_axis_that_evaluation_ignores_needs_nothing(in_training, values):
+    def loss(w, x, l2, training):
+        return penalized(w, x, in_training(l2, training))
+
+    result = jd.sweep(loss, **CALL, grid={"l2": values}, engine="xla")
+    assert result.best.settings == {"l2": values[1]} and "unranked" not in result.verdict.flags
