@@ -1,4 +1,4 @@
-"""Times `tune` against a hand-written 128-rate grid and Optuna: `python -m benchmarks.search`."""
+"""How well `tune` picks, and how soon: `python -m benchmarks.search`."""
 
 import argparse
 import dataclasses
@@ -16,6 +16,7 @@ import optuna
 import jaxdescent as jd
 from benchmarks import baseline, timing
 from benchmarks.speed import Contest
+from benchmarks.studies import STUDIES
 from benchmarks.workloads import OTHERS, SUITE
 from jaxdescent.lane.clock import Clock
 from jaxdescent.lane.timeline import Batching
@@ -23,7 +24,7 @@ from jaxdescent.lane.timeline import Batching
 NAMES = ("linear 32", "softmax digits", "MLP 64-32-10", "MLP 2-16-16-2", "autoencoder 64-12-64")
 NAMES += ("matrix factorization", "Gaussian mixture", "logistic 100, L2")
 LOW, HIGH, GRID = 1e-5, 10.0, 128
-FRESH_SEEDS = range(100, 116)
+GRID_SEEDS, FRESH_SEEDS, TUNE_SEEDS = range(200, 216), range(100, 132), range(5)
 OPTUNA_TRIALS = 128
 
 
@@ -81,50 +82,74 @@ def measure(workload, seconds):
     calls = contest.theirs(epochs), lambda: jd.tune(*problem, progress=False, **options)
     cold = timing.alternate(calls, 1, cold=True)
     best = calls[1]().best
-    picks = [contest.rates[np.nanargmin(calls[0]()[2])], best.learning_rate]
     warm = timing.alternate(calls, 3)
-    of_grid, of_tune = jd.sweep(*problem, learning_rates=picks, seeds=FRESH_SEEDS, **options).loss
     row = {
         "problem": workload.name,
-        "grid_rate": float(picks[0]),
-        "rate": picks[1],
-        "deviations": float((of_tune.mean() - of_grid.mean()) / of_grid.std(ddof=1)),
         "seconds": warm[1],
         "warm": warm[0] / warm[1],
         "cold": cold[0] / cold[1],
         "against_optuna": optuna_seconds(contest, epochs, best.loss) / warm[1],
     }
     print(
-        "{problem:22} {grid_rate:9.3g} {rate:9.3g} {deviations:10.1f} {seconds:7.2f}s "
-        "{warm:6.1f}x {cold:5.1f}x {against_optuna:6.1f}x".format(**row),
+        "{problem:30} {seconds:7.2f}s {warm:6.1f}x {cold:5.1f}x {against_optuna:6.1f}x".format(
+            **row
+        ),
         flush=True,
     )
     return row
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="of the hand-written grid")
-    parser.add_argument("--json", type=Path)
-    options = parser.parse_args()
-    report = timing.machine()
-    print("{device}, jax {jax}".format(**report))
-    print(f"{'problem':22} grid rate  tune rate deviations    tune    warm   cold  optuna")
-    rows = [measure(w, options.seconds) for w in SUITE + OTHERS if w.name in NAMES]
+def regret(name, arguments):
+    """How far `tune`'s pick from each of several seeds falls short of a dense grid's, afresh."""
+    grid = jd.sweep(**arguments, learning_rates=np.geomspace(LOW, HIGH, GRID), seeds=GRID_SEEDS)
+    tuned = [jd.tune(**arguments, seed=seed) for seed in TUNE_SEEDS]
+    luckiest = [t.learning_rates[t.merit.mean(axis=-1).argmin()] for t in tuned]
+    rates = [grid.best.learning_rate, *(t.best.learning_rate for t in tuned), *luckiest]
+    of_grid, *others = jd.sweep(**arguments, learning_rates=rates, seeds=FRESH_SEEDS).merit
+    deviations = (np.mean(others, axis=1) - of_grid.mean()) / of_grid.std(ddof=1)
+    picks, unconfirmed = np.split(deviations, 2)
+    row = {"problem": name, "grid_rate": rates[0], "rate": rates[1], "default": picks[0]}
+    row |= {"worst": picks.max(), "unconfirmed": unconfirmed.max()}
+    text = (
+        "{problem:30} {grid_rate:9.3g} {rate:9.3g} {default:7.1f} {worst:7.1f} {unconfirmed:12.1f}"
+    )
+    print(text.format(**row), flush=True)
+    return row
+
+
+def picks(_):
+    print(f"{'problem':30} grid rate tune rate  seed 0   worst  unconfirmed")
+    rows = [regret(name, arguments()) for name, arguments in STUDIES.items()]
+    worst = max(row["worst"] for row in rows)
+    return rows, [
+        timing.target("worst pick against the grid's, in seed deviations", worst, 2, most=True)
+    ]
+
+
+def times(seconds):
+    print(f"{'problem':30}     tune    warm   cold  optuna")
+    rows = [measure(w, seconds) for w in SUITE + OTHERS if w.name in NAMES]
     warm, cold = (statistics.geometric_mean(row[name] for row in rows) for name in ("warm", "cold"))
-    targets = [
-        timing.target(
-            "worst loss against the grid's, in seed deviations",
-            max(r["deviations"] for r in rows),
-            2,
-            most=True,
-        ),
+    return rows, [
         timing.target("sooner than the grid, warm, geometric mean", warm, 10),
         timing.target("sooner than the grid, cold, geometric mean", cold, 1),
         timing.target("sooner than Optuna, least", min(row["against_optuna"] for row in rows), 1),
     ]
+
+
+def main():
+    parts = {"picks": picks, "times": times}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--seconds", type=float, default=2, help="of the hand-written grid")
+    parser.add_argument("--json", type=Path)
+    options, report = parser.parse_args(), timing.machine() | {"targets": []}
+    print("{device}, jax {jax}".format(**report))
+    for name in options.parts:
+        report[name], targets = parts[name](options.seconds)
+        report["targets"] += targets
     if options.json:
-        options.json.write_text(json.dumps(report | {"rows": rows, "targets": targets}, indent=2))
+        options.json.write_text(json.dumps(report, indent=2))
 
 
 if __name__ == "__main__":

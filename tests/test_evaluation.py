@@ -121,7 +121,7 @@ def test_a_loss_that_couples_its_rows_is_taken_whole_or_refused_or_averaged_on_r
     x = np.random.default_rng(0).standard_normal((1520, 4), np.float32)
     run = jd.fit(contrastive, 0.0, x, batch_size=50, steps=2)
     assert run.loss == pytest.approx(float(contrastive(run.params, x)), rel=1e-5)
-    with compilations() as seen, pytest.raises(MemoryError, match="loss on data.*eval_batch_size"):
+    with compilations() as seen, pytest.raises(MemoryError, match=r"loss on data.*eval_batch_size"):
         jd.fit(contrastive, 0.0, x, batch_size=50, steps=2, memory=10**7)
     assert not seen
     options = {"batch_size": 50, "steps": 2, "memory": 10**7, "eval_batch_size": 100}
@@ -134,7 +134,7 @@ def test_a_loss_that_couples_its_rows_is_taken_whole_or_refused_or_averaged_on_r
         )
     inside = jax.jit(lambda: jd.fit(contrastive, 0.0, x, **options).loss)()
     assert inside == pytest.approx(run.loss, rel=1e-5)
-    with pytest.raises(MemoryError, match="gradient on data.*batch_size"):
+    with pytest.raises(MemoryError, match=r"gradient on data.*batch_size"):
         jd.fit(contrastive, 0.0, x, **options | {"batch_size": None})
 
 

@@ -56,7 +56,7 @@ CALL |= {"learning_rates": [0.1, 0.2], "validation": np.full(4, 2.0)}
 @pytest.mark.parametrize("values", [[0, 0.5], [0, 1]])  # traced, and compiled one by one
 def test_a_penalty_does_not_choose_itself(values):
     call = CALL | {"grid": {"l2": values}}
-    with compilations() as seen, pytest.raises(ValueError, match="'l2'.*select='error'"):
+    with compilations() as seen, pytest.raises(ValueError, match=r"'l2'.*select='error'"):
         jd.sweep(penalized, **call)
     assert not seen
     chosen = jd.sweep(penalized, **call, metrics={"e": distance}, select="e", mode="min")

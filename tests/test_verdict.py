@@ -161,6 +161,16 @@ def test_a_fault_of_the_start_is_named_and_no_rate_is_blamed(f, start, optimizer
     assert tuned.learning_rates.min() > 1e-10 and tuned.learning_rates.max() < 1e9
 
 
+def test_tune_looks_below_when_every_rate_does_harm_without_diverging():
+    tuned = jd.tune(lambda w: jnp.minimum(5e9 * w**2, 9e9), 1.0, optimizer="sgd", steps=3)
+    assert tuned.best.learning_rate == pytest.approx(1e-10, rel=0.5)
+
+
+def test_a_rate_too_low_to_get_anywhere_is_slow_and_not_stuck():
+    verdict = verdict_of(lambda w: q(w - 300), 1.0, [1e-6, 1e-5, 1], optimizer="adam", steps=2000)
+    assert verdict.regimes == ("too slow", "too slow", "good")
+
+
 def test_seeds_are_advised_only_where_they_change_something():
     params, data = regression()
 

@@ -16,7 +16,7 @@ from jaxdescent.lane.traced import Traced, trace
 
 FEW_INTEGERS = 4  # compiled one by one with no attempt to trace them
 # How large a result can be, from how large its integer operands can.
-_BOUNDS = {"add": sum, "sub": sum, "mul": math.prod} | dict.fromkeys(
+_BOUNDS: dict[str, Any] = {"add": sum, "sub": sum, "mul": math.prod} | dict.fromkeys(
     ("abs", "convert_element_type", "div", "max", "min", "neg", "rem", "select_n", "sign"), max
 )
 _EXACT = {"eq", "ne", "lt", "le", "gt", "ge", "convert_element_type"}
@@ -51,7 +51,7 @@ def _stays_exact(flat: Flat, carried: int, largest: int) -> bool:
     bounds: dict[int, float] = {
         n: abs(int(v)) for n, v in flat.uniform.items() if v.dtype.kind in "iu"
     }
-    derived = set()  # the integers that come from the one that is `carried` as a float
+    derived: set[int] = set()  # the integers that come from the one `carried` as a float
     for eqn, inputs, outputs in flat.operations:
         kind, is_derived = eqn.primitive.name, carried in inputs or derived.intersection(inputs)
         dtype = flat.types[outputs[0]].dtype if len(outputs) == 1 else bool

@@ -55,7 +55,7 @@ def _labels(leaf: Any) -> list[Any] | None:
 def _check_spread(array: Any, name: str, labels: list[Any] | None) -> None:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if isinstance(array, np.ndarray) and (place := flattened_column(array, dtype)) is not None:
-        column = array[(slice(None), *place)]
+        column = np.moveaxis(array, 0, -1)[place]
         label = repr(labels[place[0]]) if labels else ", ".join(map(str, place))
         raise ValueError(
             f"{f'column {label} of ' * bool(place)}{name} runs from {np.nanmin(column)} to "

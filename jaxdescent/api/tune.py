@@ -49,7 +49,10 @@ def _promising(tried: Sweep) -> list[int]:
     means, best = tried.along_rates(tried.merit).mean(axis=1), tried.best_index[0]
     if "no_progress" in tried.verdict.flags:
         # Rates that changed nothing are too small, so the answer lies above the last of them.
-        return [int(np.flatnonzero(np.isclose(means, means[best], rtol=1e-5, atol=0))[-1])]
+        start = tried.ranking.sign * tried.outcome.start_scores[:, tried.ranking.column]
+        start = tried.along_rates(start.reshape(tried.shape)).mean(axis=1)
+        unmoved = np.isclose(means, start, rtol=1e-5, atol=0)
+        return [max(0, int(np.argmin(np.append(unmoved, False))) - 1)]
     # Past the first valley, a better score may be luck.
     halfway = (means[np.isfinite(means)][0] + means[best]) / 2
     valleys = np.flatnonzero((means[:best] < means[1 : best + 1]) & (means[:best] < halfway))

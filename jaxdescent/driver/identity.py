@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxdescent.driver.diagnosis import first_step
+from jaxdescent.driver.tiles import take
 from jaxdescent.engines.cache import compiled
 from jaxdescent.lane.job import Job, Outcome
 from jaxdescent.lane.program import score
@@ -99,8 +100,8 @@ def scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray) -> bool:
         checks.append((lane, job.start_of(lane), outcome.start_scores[lane]))
     is_sound = done[outcome.holders] & np.isfinite(outcome.scores[outcome.holders, 0])
     for row in np.flatnonzero(is_sound)[-1:]:
-        lane, kept = outcome.holders[row], jax.tree.map(lambda leaf: leaf[row], outcome.kept)  # noqa: B023
-        checks.append((lane, Point(*kept, job.start_of(lane).hyper), outcome.scores[lane]))
+        lane, (params, state) = outcome.holders[row], take(outcome.kept, row)
+        checks.append((lane, Point(params, state, job.start_of(lane).hyper), outcome.scores[lane]))
     for lane, point, saved in checks:
         args = shared._replace(seed=job.seeds[lane % len(job.seeds)]), point
         if not are_close(np.array(compiled(score, *args)(*args)), saved):

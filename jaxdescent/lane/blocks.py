@@ -61,7 +61,8 @@ def _empty(aval: Any, form: Any, compensated: bool) -> tuple[Any, Any]:
     return jnp.zeros(aval.shape, dtype), None
 
 
-def _with_part(total: Any, lost: Any, part: Any, form: Any, block: Block) -> tuple[Any, Any]:
+def _with_part(so_far: tuple[Any, Any], part: Any, form: Any, block: Block) -> tuple[Any, Any]:
+    total, lost = so_far
     if isinstance(form, int):
         offset = block.offset(total.shape[form])
         update = jax.lax.dynamic_update_slice_in_dim
@@ -91,7 +92,7 @@ def _run_pass(passes: Passes, turn: int, values: Values, data: Data, size: int) 
         own = values | {(number, 0): leaf for number, leaf in zip(read, leaves, strict=True)}
         passes.run_block(turn, own, block)
         return [
-            _with_part(*total, own[number, form], form, block)
+            _with_part(total, own[number, form], form, block)
             for total, number, form in zip(totals, numbers, forms, strict=True)
         ]
 
@@ -127,7 +128,7 @@ def _averaged(function: Callable[[Leaves], Any], data: Data, size: int) -> Any:
         parts = jax.tree.leaves(function(block_of(data, place, block.size, everything)))
         pairs = zip(totals, parts, strict=True)
         return [
-            _with_part(*total, part * (block.size / rows), "sum", block) for total, part in pairs
+            _with_part(total, part * (block.size / rows), "sum", block) for total, part in pairs
         ]
 
     totals = _fold(

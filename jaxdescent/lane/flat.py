@@ -59,7 +59,7 @@ class Flat:
             if not isinstance(atom, core.Literal):
                 return numbers[atom]
             number = self._constant(atom.aval, atom.val)
-            if not atom.aval.shape and isinstance(atom.aval.dtype, np.dtype):
+            if not self.types[number].shape and isinstance(self.types[number].dtype, np.dtype):
                 self.uniform[number] = np.asarray(atom.val)
             return number
 

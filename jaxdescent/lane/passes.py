@@ -94,10 +94,15 @@ class Passes:
         return places
 
     def _splits(self, operation: Operation) -> Iterator[Split]:
-        eqn, inputs, _ = operation
-        shapes = ([getattr(v.aval, "shape", ()) for v in vs] for vs in (eqn.invars, eqn.outvars))
-        counters = self.flat.counters.get(inputs[1], {}) if len(inputs) > 1 else {}
-        return splits(eqn.primitive.name, Signature(eqn.params, *shapes, counters), self.rows)  # type: ignore[call-arg]
+        eqn, inputs, outputs = operation
+        types, counters = self.flat.types, self.flat.counters
+        before, after = (
+            [getattr(types[n], "shape", ()) for n in side] for side in (inputs, outputs)
+        )
+        of_indices = counters.get(inputs[1], {}) if len(inputs) > 1 else {}
+        return splits(
+            eqn.primitive.name, Signature(eqn.params, before, after, of_indices), self.rows
+        )
 
     def _following_rows(self, operation: Operation) -> Step | None:
         """How to run an operation on the blocks that reach it; None if it is done whole."""

@@ -44,7 +44,7 @@ def flattened_column(array: np.ndarray, dtype: Any) -> tuple[int, ...] | None:
         suspect &= size >= np.finfo(dtype).tiny
         suspect |= (spread > 0) & (np.fmax.reduce(size, None, initial=0) < np.finfo(dtype).tiny)
         for place in map(tuple, np.argwhere(suspect).tolist()):
-            column = array[(slice(None), *place)]
+            column = np.moveaxis(array, 0, -1)[place]
             if np.fmax.reduce(np.abs(column.astype(dtype) - column)) > spread[place] / 100:
                 return place
     return None

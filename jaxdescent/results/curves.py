@@ -104,7 +104,9 @@ class Curves:
         fits_as_well = (gap > 0) & (loss <= loss[best]) & (validation > loss)
         memorizes = (gap > 0) & (loss >= 0) & (loss < validation / 10) & (held_out.fall < gap / 10)
         shows = (turned & stays_low & (loss < validation)) | fits_as_well | memorizes
-        return _most(shows & (self._change() < 0))
+        start = self.starts[..., 0]
+        has_learnt = (self._change() < 0) & (loss - loss[best] <= (start - loss[best]) / 10)
+        return _most(shows & has_learnt)
 
     def words(self, best: int, lowest_good: int) -> np.ndarray:
         """For each rate, what held it back, supposing that it is not as good as the best."""
@@ -114,7 +116,7 @@ class Curves:
         is_level = ~falls & (course.doubt < gap / 20) & self._has_a_curve
         is_above, direction = places > lowest_good, self.direction()
         words = np.where(is_above | (direction > 0), "too high", "too slow").astype(object)
-        words[~is_above & (direction < 0) & _most(is_level & self._has_moved())] = "stuck"
+        words[~is_above & (direction < 0) & _most(is_level & self._has_moved(gap))] = "stuck"
         # Batches make any curve wiggle, so only a higher rate than a good one can be blamed.
         swings = course.wiggle > np.maximum(1.5 * course.wiggle[best], gap / 50 + least)
         words[_most(swings & course.wanders & ~falls) & (is_above | (not self.has_data))] = (
@@ -127,10 +129,11 @@ class Curves:
     def _has_a_curve(self) -> bool:
         return self.losses.shape[-1] >= 4
 
-    def _has_moved(self) -> Any:
+    def _has_moved(self, gap: Any) -> Any:
         """Far enough that it would still be seen to move, had it kept its pace."""
         course = self.training
-        return -self._change() > 20 * (course.doubt + 4 * rounding(course.last, self.dtype))
+        unseen = course.doubt + 4 * rounding(course.last, self.dtype)
+        return -self._change() > np.maximum(20 * unseen, gap / 50)
 
     def late_fall(self, place: int, least: float) -> float:
         """The share by which this rate's loss fell in its last quarter; 0 if that is unclear."""

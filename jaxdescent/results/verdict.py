@@ -90,6 +90,7 @@ class Reading:
         self.slack = negligible(self.means[self.best], self.gain, self.dtype)
         if not self.confirmed and self.made_progress:
             self.best = steadiest(self.rates, self.means, self.best, self.slack)
+            self.slack = negligible(self.means[self.best], self.gain, self.dtype)
         self.samples = self.confirmed.get(self.best, self.merit[self.best])
         self.noise = float(half_width(self.samples)) if len(self.samples) > 1 else 0.0
 
@@ -124,13 +125,14 @@ class Reading:
 
     def words(self) -> np.ndarray:
         good = self.within(self.slack) & self.made_progress
-        lowest_good = self.around_best(good).start if self.made_progress else len(good)
+        lowest_good = int(np.argmax(good)) if self.made_progress else len(good)
         words = self.curves.words(self.best, lowest_good)
         words[good] = "good"
         if self.best != self.lowest:
             words[self.lowest] = "erratic"
         for place, merit in self.confirmed.items():  # some seeds do as well, and others do not
-            if not good[place] and place > self.best and merit.min() <= self.means[self.best]:
+            varies = merit.std() > 2 * self.samples.std() and merit.min() <= self.means[self.best]
+            if varies and not good[place]:
                 words[place] = "erratic"
         return words
 
