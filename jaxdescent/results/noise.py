@@ -49,16 +49,22 @@ def negligible(best: float, gain: float, dtype: Any, share: float = 1e-3) -> flo
 def cautious_means(powers: np.ndarray, merit: np.ndarray) -> np.ndarray:
     """Each rate's mean, less its likely luck. `powers` are the rates' logarithms.
 
-    A rate is pulled towards neighbours that do worse, as far as noise could explain the gap, and
-    then pays one standard error. So a steady rate beside a cliff keeps its lead.
+    A rate is pulled towards neighbours that do worse, as far as noise could explain the gap. It
+    then pays for its own noise, and for how erratic it and they are from one rate to the next. So a
+    steady rate beside a cliff keeps its lead.
     """
     sound = np.isfinite(merit).all(axis=1)
     own, root = merit[sound], math.sqrt(merit.shape[1])
     weights = np.exp(-0.5 * ((powers[sound, None] - powers[sound]) / NEIGHBOURHOOD) ** 2)
-    gap = weights @ own / weights.sum(axis=1, keepdims=True) - own
-    pull = np.clip(gap.mean(axis=1), 0, 2 * gap.std(axis=1, ddof=1) / root)
+    weights /= weights.sum(axis=1, keepdims=True)
+    gap = weights @ own - own
+    roughness = gap.std(axis=1, ddof=1) / root
+    pull = np.clip(gap.mean(axis=1), 0, 2 * roughness)
+    noise = own.std(axis=1, ddof=1) / (2 * root) + np.clip(
+        weights @ roughness, roughness, 2 * roughness
+    )
     means = np.full(len(merit), np.inf)
-    means[sound] = own.mean(axis=1) + pull + own.std(axis=1, ddof=1) / root
+    means[sound] = own.mean(axis=1) + pull + noise
     return means
 
 
