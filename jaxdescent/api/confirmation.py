@@ -56,7 +56,9 @@ def confirmed(sweeper: Sweeper, tried: Sweep, name: str) -> Sweep:
     places = {p: _finalists(means[:, p], count) for p in points if np.isfinite(means[:, p]).any()}
     settings = np.concatenate([rates * means.shape[1] + p for p, rates in places.items()])
     results = {point: merit[rates, point] for point, rates in places.items()}
-    others, used = np.setdiff1d(FIRST_SEED + np.arange(2 * SEEDS[-1]), tried.seeds), 0
+    # Searches from different seeds must not all meet the same luck here.
+    first = FIRST_SEED + int(tried.seeds[0]) % 2**24 * 32
+    others, used = np.setdiff1d(first + np.arange(2 * SEEDS[-1]), tried.seeds), 0
     seconds = tried.seconds
     for stage, total in enumerate(SEEDS, 1):
         seeds = others[used : max(used + 2, total - own)]
