@@ -10,7 +10,15 @@ from jax.extend import core
 from jaxdescent.lane.traced import Traced, array_digest, describe_operation, once_per_jaxpr
 
 # Opening these loses their derivative rules, so a flat program is run but never differentiated.
-_CALLS = {"jit", "call", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
+_CALLS = {
+    "jit",
+    "call",
+    "closed_call",
+    "eval_jaxpr",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "remat2",
+}
 
 
 class Operation(NamedTuple):

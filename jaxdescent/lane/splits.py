@@ -181,13 +181,14 @@ def _scatter(sums: bool) -> Rule:
 
 
 _ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp
-    exp2 expm1 floor fma ge gt igamma igamma_grad_a igammac imag integer_pow iota is_finite le le_to
-    lgamma log log1p logistic lt lt_to max min mul name ne neg nextafter not or polygamma
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fmuladd ge gt igamma
+    igamma_grad_a igammac imag integer_pow iota is_finite le le_to lgamma log log1p log2 log2p1
+    logistic lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square or polygamma
     population_count pow random_fold_in real reduce_precision regularized_incomplete_beta rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor zeta
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
+    square stop_gradient sub tan tanh tanpi xor zeta
 """
 _RULES: dict[str, Rule] = {
     name: rule
