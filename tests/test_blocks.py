@@ -28,6 +28,14 @@ def recurrent(w, x, y):
     return entropy(h, y).mean() + jnp.mean(sums**2)
 
 
+def counting(h, w):
+    def cell(carry, _):
+        return (jnp.sin(carry[0] + carry[1]), carry[1] + w[0]), carry[1].sum()
+
+    (h, last), sums = jax.lax.scan(cell, (h, w[1]), length=3)
+    return h * last + sums.max()
+
+
 def convolutional(w, x, y):
     h = jax.lax.conv(x.reshape(-1, 1, 3, 4), w[:4].reshape(4, 1, 2, 2), (1, 1), "SAME")
     h = jax.lax.conv_general_dilated(
@@ -94,6 +102,7 @@ SPLIT = {
     ),
 }
 COUPLED = {
+    "counting scan": lambda w, x, y: counting(x @ w, w).mean(),
     "mapped": lambda w, x, y: jax.lax.map(lambda row: jnp.sin(row @ w).sum(), x).mean(),
     "median": lambda w, x, y: jnp.median(x @ w),
     "differences": lambda w, x, y: jnp.mean(jnp.diff(x @ w, axis=0) ** 2),
@@ -109,6 +118,9 @@ COUPLED = {
     "norm in a loop": lambda w, x, y: jax.lax.fori_loop(
         0, 3, lambda _, h: jnp.sin(h - h.mean(0)), x @ w
     ).std(),
+    "nested scans": lambda w, x, y: jax.lax.scan(
+        lambda h, _: (h + counting(h, w), None), x @ w, length=2
+    )[0].std(),
     "noise": lambda w, x, y: jnp.mean((x * jax.random.normal(jax.random.key(0), x.shape) @ w) ** 2),
 }
 

@@ -63,6 +63,8 @@ def _empty(aval: Any, form: Any, compensated: bool) -> tuple[Any, Any]:
 
 def _with_part(so_far: tuple[Any, Any], part: Any, form: Any, block: Block) -> tuple[Any, Any]:
     total, lost = so_far
+    if form is None:  # a scan's result that is the same in every block, such as a count
+        return part, None
     if isinstance(form, int):
         offset = block.offset(total.shape[form])
         update = jax.lax.dynamic_update_slice_in_dim
@@ -102,7 +104,7 @@ def _run_pass(passes: Passes, turn: int, values: Values, data: Data, size: int) 
         if isinstance(data, Sample) and form == "sum":
             total = total * (rows / (len(data.starts) * size))
         values[number, None] = (
-            total if isinstance(form, int) else total.astype(flat.types[number].dtype)
+            total if not isinstance(form, str) else total.astype(flat.types[number].dtype)
         )
 
 

@@ -174,12 +174,11 @@ class Passes:
         def passes_making(number: int) -> set[int]:
             form = self.forms[number]
             # Outside a scan, a reduction that is wanted as part of another is completed first.
-            passes = (
-                wanted[number].pop(form, set()) if self.is_body or isinstance(form, int) else set()
-            )
+            is_passed_on = isinstance(form, int) or (self.is_body and form is not None)
+            passes = wanted[number].pop(form, set()) if is_passed_on else set()
             if (turn := whole_by(number)) is None:
                 return passes
-            if self.is_body and form is not None:
+            if self.is_body:
                 raise _CoupledError
             self.collected[turn].append(number)
             return passes | {turn}
