@@ -14,6 +14,7 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # It installs nothing: run it where JAX already sees a GPU.
 gpu-check:

@@ -21,7 +21,7 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.speed import Contest
 from benchmarks.workloads import SUITE
-from jaxdescent.driver import choice
+from jaxdescent.runtime import choice
 
 WHOLE_LOOPS = (
     ("xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE"),

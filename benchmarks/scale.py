@@ -21,8 +21,8 @@ import jaxdescent as jd
 from benchmarks import timing
 from benchmarks.workloads import class_data, classifier, digits, linear
 from examples import million_lanes
-from jaxdescent.driver import checkpoint
-from jaxdescent.driver.sizes import nbytes
+from jaxdescent.runtime import checkpoint
+from jaxdescent.runtime.sizes import nbytes
 
 PROCESSES = multiprocessing.get_context("spawn")
 

@@ -18,8 +18,8 @@ from benchmarks import baseline, timing
 from benchmarks.speed import Contest
 from benchmarks.studies import STUDIES
 from benchmarks.workloads import OTHERS, SUITE
-from jaxdescent.lane.clock import Clock
-from jaxdescent.lane.timeline import Batching
+from jaxdescent.core.clock import Clock
+from jaxdescent.core.timeline import Batching
 
 NAMES = ("linear 32", "softmax digits", "MLP 64-32-10", "MLP 2-16-16-2", "autoencoder 64-12-64")
 NAMES += ("matrix factorization", "Gaussian mixture", "logistic 100, L2")

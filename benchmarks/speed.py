@@ -12,8 +12,8 @@ import numpy as np
 import jaxdescent as jd
 from benchmarks import baseline, context, timing
 from benchmarks.workloads import OTHERS, RESEARCH, SINGLE, SUITE
-from jaxdescent.lane.cost import cost_of
-from jaxdescent.lane.traced import trace
+from jaxdescent.core.cost import cost_of
+from jaxdescent.core.traced import trace
 
 GROUPS = {"suite": SUITE, "research": RESEARCH, "others": OTHERS, "single": SINGLE}
 

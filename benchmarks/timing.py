@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from jaxdescent.engines.cache import PROGRAMS
+from jaxdescent.trace.cache import PROGRAMS
 
 
 def seconds(call):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import inspect
 import json
 import sys
 import traceback
@@ -14,13 +15,14 @@ import optax
 
 import jaxdescent as jd
 from jaxdescent import problems
-from jaxdescent.api.data import read_held_out
-from jaxdescent.api.grid import read_grid
-from jaxdescent.api.study import Study
-from jaxdescent.driver import archive
+from jaxdescent.api.arguments import checked
 from jaxdescent.methods.rules import RULES
 from jaxdescent.methods.schedules import SCHEDULES
 from jaxdescent.results import export
+from jaxdescent.runtime import archive
+from jaxdescent.search.study import Study
+from jaxdescent.search.trials import read_grid
+from jaxdescent.trace.data import read_held_out
 
 _PASSED_ON = ("epochs", "steps", "seeds", "schedule", "engine", "checkpoint", "max_rates")
 
@@ -83,7 +85,7 @@ def _arguments(problem: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
     if "seed" not in arguments:
         arguments.setdefault("seeds", 3)
     rates = arguments.pop("learning_rates", None)
-    if flags["command"] == "sweep":
+    if flags["command"] == "sweep" and "trials" not in arguments:
         (low, high), count = flags.get("rates", (1e-5, 10)), flags.get("count", 256)
         if not 0 < low <= high < np.inf or count < 1:
             raise ValueError(
@@ -97,12 +99,15 @@ def _arguments(problem: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
 def _scores(arguments: dict[str, Any], rows: Any, best: jd.Run | None) -> dict[str, float]:
     """On these rows: of the best run, or with None, of the start."""
     names = ("metrics", "state", "trainable", "batch_size", "eval_batch_size", "memory")
-    given = {name: arguments[name] for name in names if name in arguments} | {"steps": 1}
-    params, grid = arguments["params"], read_grid(arguments.get("grid"))
+    given = {name: p.default for name, p in inspect.signature(jd.fit).parameters.items()}
+    given |= {name: arguments[name] for name in ("loss", "params", *names) if name in arguments}
+    given |= {"data": rows, "steps": 1}
+    values = read_grid(np.ones(1), arguments.get("grid") or arguments.get("trials")).values
+    values.pop("learning_rate", None)
     if best is not None:
-        params, grid = best.params, {name: [value] for name, value in best.settings.items()}
-        given["state"] = best.state
-    return Study(arguments["loss"], params, rows, given, grid=grid).start_scores()
+        given |= {"params": best.params, "state": best.state}
+        values = {name: [value] for name, value in best.settings.items()}
+    return Study(checked(given), values).start_scores()
 
 
 def _checked_test_rows(test: Any, arguments: dict[str, Any]) -> Any:
@@ -124,7 +129,8 @@ def _checked_test_rows(test: Any, arguments: dict[str, Any]) -> Any:
 
 def _recommended(result: jd.Sweep) -> jd.Run:
     """The best seed at the verdict's rate, which is not `best`'s if that is a lone dip."""
-    assert result.best_index is not None
+    if result.best_index is None or "lone_dip" not in result.verdict.flags:
+        return result.best
     place = result.learning_rates.tolist().index(result.verdict.best_rate)
     setting = (place, *result.best_index[1:-1])
     run = result[(*setting, int(np.argmin(result.merit[setting])))]

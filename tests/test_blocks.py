@@ -7,9 +7,9 @@ import numpy as np
 import optax
 import pytest
 
-from jaxdescent.lane.blocks import Blocks, over_rows
-from jaxdescent.lane.cost import cost_of
-from jaxdescent.lane.traced import trace
+from jaxdescent.core.blocks import Blocks, over_rows
+from jaxdescent.core.cost import cost_of
+from jaxdescent.core.traced import trace
 
 ROWS = 2003
 RNG = np.random.default_rng(0)

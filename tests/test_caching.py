@@ -7,8 +7,8 @@ import pytest
 from cachetools import LRUCache
 
 import jaxdescent as jd
-from jaxdescent.engines import cache
-from jaxdescent.lane.traced import trace
+from jaxdescent.core.traced import trace
+from jaxdescent.trace import cache
 from tests.common import compilations, cpu_only, descend, line_loss, q, regression
 
 

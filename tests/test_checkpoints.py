@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.driver import checkpoint, plan, wave
+from jaxdescent.runtime import checkpoint, plan, wave
 from tests.common import cpu_only, line_loss, output_of, regression, start_python
 
 PARAMS, DATA = regression()
@@ -18,7 +18,10 @@ PARAMS, DATA = regression()
 KILLED = """
 import hashlib, os, signal, sys, jax, numpy as np
 import jaxdescent as jd
-from jaxdescent.driver import archive, checkpoint, plan, wave
+from jaxdescent.runtime import archive
+from jaxdescent.runtime import checkpoint
+from jaxdescent.runtime import plan
+from jaxdescent.runtime import wave
 from tests.common import line_loss, regression
 folder, engine, kill = sys.argv[1:]
 plan.BRIEFEST_CHUNK_SECONDS = 0

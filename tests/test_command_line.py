@@ -5,7 +5,7 @@ import pytest
 
 import jaxdescent as jd
 from jaxdescent.__main__ import main
-from jaxdescent.driver import wave
+from jaxdescent.runtime import wave
 
 PROBLEM = """
 import jax.numpy as jnp

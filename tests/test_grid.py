@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.driver import wave
+from jaxdescent.runtime import wave
 from tests.common import compilations, distance, q
 
 TABLE = {f"c{k}": k / 2 for k in (*range(9), 0.5, 1.5)}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.driver import archive
+from jaxdescent.runtime import archive
 from tests.common import ROOT, descend, distance, q, sweep_q
 
 Pair = collections.namedtuple("Pair", "left right")

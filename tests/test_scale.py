@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.api import study
-from jaxdescent.driver import machine, plan, wave
-from jaxdescent.driver.machine import this_machine
+from jaxdescent.runtime import machine, plan, wave
+from jaxdescent.runtime.machine import this_machine
+from jaxdescent.search import study
 from tests.common import (
     compilations,
     cpu_only,
@@ -166,7 +166,7 @@ if len(sys.argv) > 1:
     jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]),
                                coordinator_bind_address=sys.argv[1])
 import jaxdescent as jd
-from jaxdescent.driver import wave
+from jaxdescent.runtime import wave
 from tests.common import line_loss, regression
 advance, places, lanes = wave.Waves._advance, set(), set()
 def spying(self, tile, *args):

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.lane.clock import key_data
+from jaxdescent.core.clock import key_data
 from tests.common import line_loss, q, regression, sweep_q
 
 

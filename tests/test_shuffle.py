@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from jaxdescent.lane.clock import Clock
-from jaxdescent.lane.timeline import Batching
+from jaxdescent.core.clock import Clock
+from jaxdescent.core.timeline import Batching
 
 
 def orders(rows, epochs, seed=0):

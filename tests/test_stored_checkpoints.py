@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.driver import wave
+from jaxdescent.runtime import wave
 from tests.common import ROOT, cpu_only
 from tests.stored_calls import CALLS
 

@@ -1,1 +1,1 @@
-"""The public calls: each checks its arguments, builds a job and returns a result."""
+"""The public calls. Each checks its arguments into one `Config`, and returns a result."""

@@ -1,93 +1,55 @@
-"""The keyword arguments that all the calls share, with their defaults and checks."""
+"""Checks the arguments that the calls share, once, into a `Config`."""
 
+import dataclasses
 import difflib
-import math
-import numbers
+import functools
+import inspect
 import os
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal, TypedDict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from jaxdescent.methods.schedules import SCHEDULES
+from jaxdescent.trace.checks import non_negative, one_of, whole_number
+from jaxdescent.trace.config import Config
+from jaxdescent.trace.objective import requests
 
-MOST_STEPS = 2**31 - 2**20  # the clock counts in 32 bits, and reads a chunk ahead
 MOST_SEEDS = 2**20
+DEFAULT_HALVINGS = 3
+_COUNTS = ["epochs", "steps", "batch_size", "eval_every", "eval_batch_size", "patience"]
+_COUNTS += ["history_length", "memory"]
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-class Training(TypedDict, total=False):
-    """See `jaxdescent.fit`."""
-
-    optimizer: Any
-    batch_size: int | None
-    drop_last: bool
-    shuffle: bool
-    epochs: int | None
-    steps: int | None
-    seed: int | None
-    schedule: str | Callable[[Any], Any] | None
-    tol: float | None
-    validation: Any
-    metrics: Mapping[str, Callable[..., Any]] | None
-    eval_every: int | None
-    eval_batch_size: int | None
-    patience: int | None
-    select: str | None
-    mode: Literal["min", "max"] | None
-    state: Any
-    trainable: Any
-    record_params: bool
-    history_length: int | None
-    engine: Literal["auto", "xla", "fused"]
-    memory: int | None
-    progress: bool | None
-    checkpoint: str | os.PathLike[str] | None
+def _unknown(name: str, call: str, known: list[str]) -> str:
+    if name in ("lr", "learning_rate", "learning_rates"):
+        if own := [word for word in known if word.startswith("learning_rate")]:
+            other = "jd.sweep" if own == ["learning_rate"] else "jd.fit"
+            return f"unknown argument {name}; did you mean {own[0]}, or to call {other}?"
+        return (
+            f"{name} was given, but {call} tunes the rate itself; leave it out, or use jd.sweep to "
+            "run rates of your own"
+        )
+    close = difflib.get_close_matches(name, known, 1)
+    hint = f"did you mean {close[0]}?" if close else f"see help(jaxdescent.{call})"
+    return f"unknown argument {name}; {hint}"
 
 
-DEFAULTS: dict[str, Any] = dict.fromkeys(Training.__annotations__) | {
-    "optimizer": "adam",
-    "drop_last": False,
-    "shuffle": True,
-    "record_params": False,
-    "engine": "auto",
-}
+def with_hints(call: Callable[P, R]) -> Callable[P, R]:
+    """Python's own error for an unknown argument does not say what to write instead."""
+    known = list(inspect.signature(call).parameters)
 
+    @functools.wraps(call)
+    def hinting(*args: P.args, **named: P.kwargs) -> R:
+        for name in named.keys() - known:
+            raise TypeError(_unknown(name, call.__name__, known))
+        return call(*args, **named)
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    """Accepts 1e4 and NumPy's integers, as people write them."""
-    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} is {value!r}; give a whole number, {least} or more")
-    if not math.isfinite(value) or value != math.floor(value) or value < least:
-        raise ValueError(f"{name} is {value!r}; give a whole number, {least} or more")
-    return value if isinstance(value, int) else int(float(value))
-
-
-def one_of(name: str, value: Any, choices: Collection[Any], otherwise: str = "") -> Any:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        listed = ", ".join(map(repr, choices))
-        raise ValueError(f"{name} is {value!r}; give one of {listed}{otherwise}")
-    return value
-
-
-def non_negative(name: str, values: Any, ndim: int) -> Any:
-    """A finite number of 0 or more, or with `ndim=1` a list of them."""
-    wanted = "a list of numbers" if ndim else "one number"
-    if isinstance(values, jax.core.Tracer) and values.ndim == ndim:
-        return values
-    if callable(values):
-        raise TypeError(f"{name} is a function; give {wanted}, and pass the function as `schedule`")
-    try:
-        array = np.array(values, np.float64, ndmin=ndim)
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} is {values!r}; give {wanted}") from None
-    if array.ndim != ndim or not array.size:
-        raise ValueError(f"{name} has shape {array.shape}; give {wanted}")
-    if (bad := ~(np.isfinite(array) & (array >= 0))).any():
-        raise ValueError(f"{name} holds {array[bad].flat[0]}; give {wanted}, finite and 0 or more")
-    return array
+    return hinting
 
 
 def _seed_count(count: int) -> int:
@@ -97,14 +59,6 @@ def _seed_count(count: int) -> int:
             "or for one particular seed write seed= or a list"
         )
     return count
-
-
-def refuse_rates(given: Mapping[str, Any], call: str) -> None:
-    for name in given.keys() & {"learning_rate", "learning_rates", "lr"}:
-        raise TypeError(
-            f"{name} was given, but {call} tunes the rate itself; leave it out, or use jd.sweep "
-            "to run rates of your own"
-        )
 
 
 def read_seeds(seeds: Any, seed: Any) -> Any:
@@ -135,7 +89,7 @@ def _check_ranking(args: dict[str, Any]) -> None:
     if taken := {"loss", "validation_loss"} & set(metrics):
         raise ValueError(f"metrics has the name {taken.pop()!r}, which is taken; rename it")
     losses = ["loss"] if args["validation"] is None else ["loss", "validation_loss"]
-    select = args["select"] = losses[-1] if args["select"] is None else args["select"]
+    select = losses[-1] if args["select"] is None else args["select"]
     one_of("select", select, [*losses, *metrics])
     if args["mode"] is None and select in metrics:
         raise ValueError(
@@ -150,15 +104,19 @@ def _check_ranking(args: dict[str, Any]) -> None:
         )
 
 
-def checked(given: Mapping[str, Any], has_data: bool) -> dict[str, Any]:
-    """The arguments with their defaults, each of the right kind."""
-    for name in given.keys() - DEFAULTS.keys():
-        aliases = {"lr": "learning_rate", "learning_rate": "learning_rates"}
-        aliases["learning_rates"] = "learning_rate, or to call jd.sweep"
-        close = difflib.get_close_matches(name, [*DEFAULTS, "learning_rate"], 1)
-        hint = f"did you mean {aliases.get(name) or close[0]}?" if name in aliases or close else ""
-        raise TypeError(f"unknown argument {name}; {hint or 'see help(jaxdescent.fit)'}")
-    args = DEFAULTS | dict(given)
+def checked(given: Mapping[str, Any]) -> Config:
+    """`given` holds a call's arguments by name. Those that only it has are left to it."""
+    args: dict[str, Any] = {
+        field.name: given.get(field.name) for field in dataclasses.fields(Config)
+    }
+    loss, has_data = args["loss"], args["data"] is not None
+    if not callable(loss):
+        raise TypeError(f"loss is a {type(loss).__name__}; give a function, then the params")
+    if args["state"] is not None and "state" not in requests(loss, has_data):
+        raise TypeError(
+            "state was given but loss has no `state` parameter; add one, and return "
+            "(value, new_state)"
+        )
     if (args["epochs"] is None) == (args["steps"] is None):
         raise ValueError(
             f"got epochs={args['epochs']!r} and steps={args['steps']!r}; give exactly one of them"
@@ -167,8 +125,7 @@ def checked(given: Mapping[str, Any], has_data: bool) -> dict[str, Any]:
         if args[name] is not None and not has_data:
             fix = "give `steps` instead" if name == "epochs" else "leave it out"
             raise ValueError(f"{name} was given but there is no data; pass data, or {fix}")
-    counts = "epochs", "steps", "batch_size", "eval_every", "patience", "history_length", "memory"
-    for name in (*counts, "eval_batch_size"):
+    for name in _COUNTS:
         if args[name] is not None:
             args[name] = whole_number(name, args[name])
     for name in ("drop_last", "shuffle", "record_params", "progress"):
@@ -182,4 +139,13 @@ def checked(given: Mapping[str, Any], has_data: bool) -> dict[str, Any]:
         raise TypeError(f"checkpoint is {args['checkpoint']!r}; give the path of a folder")
     one_of("engine", args["engine"], ["auto", "xla", "fused"])
     _check_ranking(args)
-    return args
+    args["checkpoint"] = (
+        None if args["checkpoint"] is None else Path(args["checkpoint"]).expanduser()
+    )
+    args["seeds"] = read_seeds(args["seeds"], given["seed"])
+    args["keep"] = one_of("keep", given.get("keep", "all"), ["all", "best"])
+    if (prune := given.get("prune")) is None or isinstance(prune, bool):
+        args["halvings"] = DEFAULT_HALVINGS if prune else 0
+    else:
+        args["halvings"] = whole_number("prune", prune, 0)
+    return Config(**args)

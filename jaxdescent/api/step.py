@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdescent.api.optimizers import read_single
-from jaxdescent.api.start import split_start
-from jaxdescent.lane.descent import apply_optimizer, value_and_ascent
-from jaxdescent.lane.layout import Layout
-from jaxdescent.lane.objective import as_scalar
-from jaxdescent.lane.state import Leaves
+from jaxdescent.core.descent import apply_optimizer, value_and_ascent
+from jaxdescent.core.layout import Layout
+from jaxdescent.core.state import Leaves
+from jaxdescent.trace.objective import as_scalar
+from jaxdescent.trace.optimizers import read_single
+from jaxdescent.trace.start import split_start
 
 
 class StepState(NamedTuple):

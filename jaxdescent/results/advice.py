@@ -2,20 +2,17 @@
 
 import numbers
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxdescent.lane.state import Status
+from jaxdescent.core.state import Status
 from jaxdescent.results.noise import negligible
+from jaxdescent.results.reading import Reading
+from jaxdescent.results.runs import SweepRecord
 from jaxdescent.results.tables import sentence, shown
 
-if TYPE_CHECKING:
-    from jaxdescent.results.sweep import Sweep
-    from jaxdescent.results.verdict import Reading
 
-
-def without_a_winner(sweep: "Sweep") -> str:
+def without_a_winner(sweep: SweepRecord) -> str:
     status = sweep.outcome.status
     if (status == Status.INTERRUPTED).any():
         return "It was interrupted before any setting had finished."
@@ -39,12 +36,12 @@ def without_a_winner(sweep: "Sweep") -> str:
     return f"{sweep.select} is not finite for any setting that finished: check how it is computed."
 
 
-def late_fall(reading: "Reading") -> float:
+def late_fall(reading: Reading) -> float:
     least = negligible(reading.means[reading.best], reading.gain, reading.dtype, share=0)
     return reading.curves.late_fall(reading.best, 4 * least)
 
 
-def edges(reading: "Reading") -> Iterator[str]:
+def edges(reading: Reading) -> Iterator[str]:
     """For each numeric axis of the grid whose best value is at an end that could be passed."""
     sweep, index = reading.sweep, reading.sweep.best_index
     assert index is not None
@@ -62,7 +59,7 @@ def edges(reading: "Reading") -> Iterator[str]:
             yield f"the best {name} is at the edge of its axis: try values {side} {shown(value)}"
 
 
-def _after_no_progress(reading: "Reading") -> str:
+def _after_no_progress(reading: Reading) -> str:
     rates, sweep, direction = reading.rates, reading.sweep, reading.curves.direction()
     if sweep.fault:
         return sweep.fault
@@ -86,7 +83,7 @@ def _after_no_progress(reading: "Reading") -> str:
     )
 
 
-def _wider_rates(reading: "Reading") -> Iterator[str]:
+def _wider_rates(reading: Reading) -> Iterator[str]:
     rates, means, best = reading.rates, reading.means, reading.best
     if rates[0] == rates[-1]:
         yield "one rate has nothing to be compared with: try more, or use jd.tune"
@@ -98,8 +95,8 @@ def _wider_rates(reading: "Reading") -> Iterator[str]:
             yield f"the best is at the edge of the grid: try rates {wider}, or use jd.tune"
 
 
-def next_steps(reading: "Reading", flags: set[str]) -> str:
-    sweep, rate = reading.sweep, reading.rates[reading.best]
+def next_steps(reading: Reading, flags: set[str]) -> str:
+    rate = reading.rates[reading.best]
     if "no_progress" in flags:
         return f"Next: {_after_no_progress(reading)}."
     steps = [*_wider_rates(reading), *edges(reading)]
@@ -107,6 +104,19 @@ def next_steps(reading: "Reading", flags: set[str]) -> str:
         steps.append(f"the best is next to a cliff: about {rate / 2:.3g} is safer")
     if not steps:
         steps.append(f"use {rate:.3g}")
+    return _with_general_steps(steps, reading, flags)
+
+
+def after_trials(reading: Reading, flags: set[str]) -> str:
+    if "no_progress" in flags:
+        return f"Next: {reading.sweep.fault or 'no trial beat the start: try other rates'}."
+    if late_fall(reading) > 0.1:
+        flags.add("short_budget")
+    return _with_general_steps([f"use trial {reading.order[reading.best]}"], reading, flags)
+
+
+def _with_general_steps(steps: list[str], reading: Reading, flags: set[str]) -> str:
+    sweep = reading.sweep
     if "short_budget" in flags:
         steps.append(
             "the budget is short, as the loss was still falling fast in its last quarter: "

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.lane.keys import from_bits, key_impl, raw_bits
-from jaxdescent.lane.layout import Slot
-from jaxdescent.results.run import to_device
+from jaxdescent.core.keys import from_bits, key_impl, raw_bits
+from jaxdescent.core.layout import Slot
+from jaxdescent.results.record import to_device
 
 _LIBRARIES = {
     "jax.nn": jax.nn,

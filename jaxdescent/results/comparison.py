@@ -3,135 +3,16 @@
 import math
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from scipy import special
-
-from jaxdescent.results.noise import half_width, negligible
-from jaxdescent.results.sweep import Sweep
+from jaxdescent.results import saving
+from jaxdescent.results.standings import ComparisonRecord, Standing
 from jaxdescent.results.tables import Table
 
 
-class Standing(NamedTuple):
-    """A row of the table. What could not be measured is NaN."""
-
-    variant: str
-    rank: int
-    learning_rate: float
-    score: float  # the mean over the fresh seeds
-    interval: float  # half the width of its 95% interval
-    steps_to_target: float  # the median over the fresh seeds
-    seconds_to_target: float  # in a single run, without compiling
-    decades: float  # of rates that reached the target: the fewer, the more sensitive
-
-
-def _p_value(first: np.ndarray, second: np.ndarray, slack: float) -> float:
-    """Of a paired t-test that two variants' merits differ by more than `slack`."""
-    if not (np.isfinite(first).all() and np.isfinite(second).all()):
-        return float(not (np.isfinite(first).all() or np.isfinite(second).all()))
-    gap = second - first
-    size, error = abs(gap.mean()) - slack, gap.std(ddof=1) / math.sqrt(len(gap))
-    if size <= 0 or error == 0:
-        return float(size <= 0)
-    return float(2 * special.stdtr(len(gap) - 1, -size / error))
-
-
-def _not_beaten(p_values: dict[str, float]) -> set[str]:
-    """Holm's procedure, which keeps the chance of any false win at 5%."""
-    left = sorted(p_values, key=p_values.__getitem__)
-    while left and p_values[left[0]] * len(left) < 0.05:
-        left.pop(0)
-    return set(left)
-
-
-def curve(final: Sweep) -> tuple[np.ndarray, np.ndarray]:
-    """The steps, and each seed's selected score at each, from the start on."""
-    legend, outcome = final.legend, final.outcome
-    later = legend.named(outcome.reviews)[final.select]
-    later = np.where(
-        legend.review_steps <= outcome.steps[:, None],
-        later,
-        outcome.scores[:, [final.ranking.column]],
-    )
-    start = outcome.start_scores[:, [final.ranking.column]]
-    return np.append(0, legend.review_steps), np.concatenate([start, later], axis=1)
-
-
-def _decades_within(tuned: Sweep, bar: float) -> float:
-    powers, means = np.log10(tuned.learning_rates), tuned.along_rates(tuned.merit).mean(axis=1)
-    total = 0.0
-    for width, ends in zip(np.diff(powers), np.column_stack([means[:-1], means[1:]]), strict=True):
-        low, high = sorted(ends)
-        if low <= bar:
-            total += width if high <= bar else width * (bar - low) / (high - low)
-    return total
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
-    sweeps: dict[str, Sweep]  # each variant's tuning
-    finals: dict[str, Sweep]  # its best rate on the fresh seeds, if it has one
-    step_seconds: dict[str, float]
-    asked_target: float | None
-
-    def _merit(self, name: str) -> np.ndarray:
-        return self.finals[name].merit.reshape(-1) if name in self.finals else np.array([np.inf])
-
-    @property
-    def select(self) -> str:
-        return next((sweep.select for sweep in self.sweeps.values()), "loss")
-
-    def _slack(self, name: str) -> float:
-        if name not in self.finals or not np.isfinite(mean := self._merit(name).mean()):
-            return 0
-        outcome, ranking = self.finals[name].outcome, self.finals[name].ranking
-        gain = ranking.sign * outcome.start_scores[:, ranking.column].mean(dtype=float) - mean
-        return negligible(mean, gain, outcome.scores.dtype, share=1e-5)
-
-    @property
-    def ranks(self) -> dict[str, int]:
-        """Best first. A leader shares its rank with every variant that it cannot be told from."""
-        ranks: dict[str, int] = {}
-        left = sorted(self.sweeps, key=lambda name: self._merit(name).mean())
-        while left:
-            leader, slack = self._merit(left[0]), self._slack(left[0])
-            tied = _not_beaten({n: _p_value(leader, self._merit(n), slack) for n in left[1:]})
-            ranks |= dict.fromkeys((n for n in left if n == left[0] or n in tied), len(ranks) + 1)
-            left = [name for name in left if name not in ranks]
-        return ranks
-
-    @property
-    def target(self) -> float:
-        first = self.finals.get(next(iter(self.ranks), ""))
-        if self.asked_target is not None or first is None:
-            return math.nan if self.asked_target is None else self.asked_target
-        start, end = curve(first)[1][:, 0].mean(), first.scores[first.select].mean()
-        return float(end + (start - end) / 10) if np.isfinite(end) else math.nan
-
-    def _standing(self, name: str, rank: int, target: float) -> Standing:
-        if name not in self.finals:
-            return Standing(name, rank, *[math.nan] * 6)
-        final = self.finals[name]
-        sign, merit, (steps, scores) = final.ranking.sign, self._merit(name), curve(final)
-        reached = sign * scores <= sign * target
-        needed = np.median(np.where(reached.any(axis=1), steps[reached.argmax(axis=1)], np.inf))
-        needed = float(needed) if np.isfinite(needed) else math.nan
-        return Standing(
-            name,
-            rank,
-            float(final.learning_rates[0]),
-            float(sign * merit.mean()),
-            float(half_width(merit)) if np.isfinite(merit).all() else math.nan,
-            needed,
-            needed * self.step_seconds[name],
-            _decades_within(self.sweeps[name], sign * target),
-        )
-
-    @property
-    def standings(self) -> list[Standing]:
-        target = self.target
-        return [self._standing(name, rank, target) for name, rank in self.ranks.items()]
+class Comparison(ComparisonRecord):
+    """`standings` has a row for each variant, best first."""
 
     def _notes(self, standings: list[Standing]) -> list[str]:
         leaders = [s.variant for s in standings if s.rank == 1 and math.isfinite(s.score)]
@@ -195,12 +76,10 @@ class Comparison:
 
     def plot(self, kind: str = "scores", *, ax: Any = None, label: str | None = None) -> Any:
         """Draw each variant's final "scores", its "curves", or its score against "rates"."""
-        from jaxdescent.results import plots
+        from jaxdescent.results.plot_comparison import plot_comparison  # matplotlib is optional
 
-        return plots.plot_comparison(self, kind, ax, label)
+        return plot_comparison(self, kind, ax, label)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the comparison to one file, which `jd.load` reads."""
-        from jaxdescent.results import storage
-
-        storage.save(self, path)
+        saving.save(saving.described_comparison(self), path)

@@ -1,14 +1,12 @@
 """What a run's own curves show: still falling, stuck, moving up and down, or overfitting."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdescent.lane.state import Status
+from jaxdescent.core.state import Status
 from jaxdescent.results.noise import rounding
-
-if TYPE_CHECKING:
-    from jaxdescent.results.sweep import Sweep
+from jaxdescent.results.runs import SweepRecord
 
 
 class Course(NamedTuple):
@@ -58,7 +56,7 @@ def course_of(curves: np.ndarray, counts: np.ndarray) -> Course:
 class Curves:
     """The runs along a sweep's rates, by rising rate. Arrays are `(rates, seeds, ...)`."""
 
-    def __init__(self, sweep: "Sweep"):
+    def __init__(self, sweep: SweepRecord):
         def along(array: np.ndarray) -> np.ndarray:
             return sweep.along_rates(array.reshape(*sweep.shape, *array.shape[1:]))
 
@@ -74,9 +72,9 @@ class Curves:
         )
         self.held_out = None
         if sweep.validation_loss is not None and sweep.select != "loss":
-            self.reviews = along(outcome.reviews)[..., 0]
-            counts = np.searchsorted(legend.review_steps, steps, "right")
-            self.held_out = course_of(self.reviews, counts)
+            self.evaluations = along(outcome.evaluations)[..., 0]
+            counts = np.searchsorted(legend.evaluation_steps, steps, "right")
+            self.held_out = course_of(self.evaluations, counts)
 
     def _change(self) -> Any:
         """In the training loss; 0 where it is only rounding. Patience may return the start."""
@@ -137,12 +135,12 @@ class Curves:
 
     def late_fall(self, place: int, least: float) -> float:
         """The share by which this rate's loss fell in its last quarter; 0 if that is unclear."""
-        has_reviews = self.held_out is not None and len(self.legend.review_steps) > 1
-        steps = self.legend.review_steps if has_reviews else self.legend.history_steps
+        has_evaluations = self.held_out is not None and len(self.legend.evaluation_steps) > 1
+        steps = self.legend.evaluation_steps if has_evaluations else self.legend.history_steps
         finished = self.status[place] == Status.FINISHED
         if len(steps) < 2 or not _most(finished[None])[0]:
             return 0
-        curve = (self.reviews if has_reviews else self.losses)[place, finished].mean(
+        curve = (self.evaluations if has_evaluations else self.losses)[place, finished].mean(
             axis=0, dtype=float
         )
         count = max(2, len(steps) // 4 + 1)
@@ -156,7 +154,7 @@ class Curves:
             before, after = offset + 0.75 * slope, max(offset + slope, late.min())
         else:
             return 0
-        gain = self.starts[place, :, int(has_reviews)].mean() - after
+        gain = self.starts[place, :, int(has_evaluations)].mean() - after
         # A loss may be offset by any constant, so the fall also counts against all that it gained.
         scale = min(abs(before), gain) if gain > 0 else abs(before)
         return float((before - after) / scale) if before - after > least and scale > 0 else 0

@@ -1,99 +1,32 @@
 """The result of one run."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.lane.job import Outcome
-from jaxdescent.lane.layout import Layout
-from jaxdescent.lane.state import STATUS_NAMES, Status
+from jaxdescent.core.layout import Layout
+from jaxdescent.core.state import Status
+from jaxdescent.results import saving
+from jaxdescent.results.record import (
+    History,
+    Legend,
+    RunRecord,
+    StatusCode,
+    metrics_among,
+    to_device,
+)
 from jaxdescent.results.tables import Table, sentence
-
-# The loss at each row of an array of params.
-Surface = Callable[[Any], Any]
-
-
-class Legend(NamedTuple):
-    """What the arrays of an `Outcome` mean."""
-
-    layout: Layout
-    score_names: tuple[str, ...]
-    history_steps: np.ndarray
-    review_steps: np.ndarray
-    surface: Surface | None = None
-
-    def named(self, scores: Any) -> dict[str, Any]:
-        """The columns of the last axis. A review has no "loss" if it has a "validation_loss"."""
-        names = self.score_names[len(self.score_names) - scores.shape[-1] :]
-        return {name: scores[..., column] for column, name in enumerate(names)}
-
-    def mean_losses(self, sums: Any) -> Any:
-        return sums / np.diff(self.history_steps, prepend=0).astype(sums.dtype)
-
-
-def metrics_among(scores: dict[str, Any]) -> dict[str, Any]:
-    return {name: v for name, v in scores.items() if name not in ("loss", "validation_loss")}
-
-
-class History(NamedTuple):
-    """A run's course.
-
-    `loss[i]` is the mean training loss of the steps from `step[i]` up to `step[i + 1]`, and
-    `params` holds the params at each `step`, if they were recorded. The last entry of both is the
-    run's result. `validation_loss` and `metrics` were taken at `evaluation_step`.
-    """
-
-    step: Any
-    loss: Any
-    params: Any
-    evaluation_step: Any
-    validation_loss: Any
-    metrics: dict[str, Any]
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class StatusCode:
-    """A status under a JAX transformation. Comparing it with a string gives an array."""
-
-    code: Any
-
-    def __eq__(self, name: object) -> Any:
-        return self.code == list(STATUS_NAMES).index(name)
-
-    def __ne__(self, name: object) -> Any:
-        return ~(self == name)
-
-    def __repr__(self) -> str:
-        traced = isinstance(self.code, jax.core.Tracer)
-        return "<traced>" if traced else str(STATUS_NAMES[np.asarray(self.code)])
+from jaxdescent.trace.job import Outcome
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Run:
+class Run(RunRecord):
     """`loss` is the objective over all the data at `params`, and infinite if the run diverged."""
-
-    params: Any
-    state: Any
-    loss: Any
-    validation_loss: Any
-    metrics: dict[str, Any]
-    status: Any
-    steps: Any
-    learning_rate: Any  # None if the optimizer came built
-    history: History
-    settings: dict[str, Any]  # its value on each axis of a sweep's grid
-    seed: int | None = field(metadata={"static": True})
-    engine: str = field(metadata={"static": True})
-    engine_reason: str = field(metadata={"static": True})
-    surface: Surface | None = field(metadata={"static": True})  # for plots
-    fault: str = field(default="", metadata={"static": True})  # why no rate would have helped
 
     def _table(self) -> Table:
         facts = {"status": self.status, "steps": self.steps, "learning_rate": self.learning_rate}
@@ -132,20 +65,18 @@ class Run:
         self, kind: str = "curves", *, ax: Any = None, label: str | None = None, f: Any = None
     ) -> Any:
         """Draw the loss "curves", or the "path" of one or two recorded params over `f(params)`."""
-        from jaxdescent.results import plots
+        from jaxdescent.results.plot_run import plot_run  # matplotlib is optional
 
-        return plots.plot_run(self, kind, ax, label, f)
+        return plot_run(self, kind, ax, label, f)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run to one file, which `jd.load` reads."""
-        from jaxdescent.results import storage
-
-        storage.save(self, path)
+        saving.save(saving.described_run(self), path)
 
 
-def _history(legend: Legend, step: Any, loss: Any, params: Any, reviews: Any) -> History:
-    scores = legend.named(reviews)
-    evaluated = legend.review_steps[: len(reviews)]
+def _history(legend: Legend, step: Any, loss: Any, params: Any, evaluations: Any) -> History:
+    scores = legend.named(evaluations)
+    evaluated = legend.evaluation_steps[: len(evaluations)]
     return History(
         step, loss, params, evaluated, scores.get("validation_loss"), metrics_among(scores)
     )
@@ -159,6 +90,7 @@ def _run(legend: Legend, kept: Any, scores: dict[str, Any], **rest: Any) -> Run:
         scores["loss"],
         scores.get("validation_loss"),
         metrics_among(scores),
+        made_by=legend.made_by,
         surface=legend.surface,
         **rest,
     )
@@ -168,8 +100,8 @@ def run_of(
     legend: Legend, outcome: Outcome, lane: int, rate: Any, settings: dict[str, Any], **about: Any
 ) -> Run:
     steps, scores = int(outcome.steps[lane]), outcome.scores[lane]
-    row = np.searchsorted(outcome.holders, lane)
-    held = row < len(outcome.holders) and outcome.holders[row] == lane
+    row = np.searchsorted(outcome.kept_lanes, lane)
+    held = row < len(outcome.kept_lanes) and outcome.kept_lanes[row] == lane
     kept = jax.tree.map(lambda leaf: np.array(leaf[row]), outcome.kept) if held else None
 
     # A slot in which the run stopped also holds losses from after the stop, so it is left out.
@@ -183,7 +115,9 @@ def run_of(
         pairs = zip(outcome.path, kept[0], strict=True)
         stacked = [np.concatenate([past[lane, : len(losses)], [last]]) for past, last in pairs]
         path = legend.layout.rebuild(stacked, kept[1])[0]
-    reviews = outcome.reviews[lane, : np.searchsorted(legend.review_steps, steps, "right")]
+    evaluations = outcome.evaluations[
+        lane, : np.searchsorted(legend.evaluation_steps, steps, "right")
+    ]
     return _run(
         legend,
         kept and _on_device(legend.layout, *kept),
@@ -191,7 +125,7 @@ def run_of(
         status=Status(outcome.status[lane]).name.lower(),
         steps=steps,
         learning_rate=None if rate is None else float(rate),
-        history=_history(legend, step, np.append(losses, scores[0]), path, reviews.copy()),
+        history=_history(legend, step, np.append(losses, scores[0]), path, evaluations.copy()),
         settings=settings,
         **about,
     )
@@ -204,22 +138,15 @@ def _on_device(layout: Layout, params: Any, state: Any) -> Any:
     return jax.tree.map(to_device, (narrowed, state))
 
 
-def to_device(array: np.ndarray) -> Any:
-    """A JAX array, unless that would narrow it: float64 that was saved while x64 was on."""
-    return (
-        jax.device_put(array)
-        if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-        else array
-    )
-
-
 def traced_run(legend: Legend, outcome: Outcome, rate: Any) -> Run:
     """Under a transformation shapes are fixed, so the history is NaN after the run has stopped."""
     step = np.append(0, legend.history_steps)
     losses = jnp.append(legend.mean_losses(outcome.losses), jnp.nan)
     losses = jnp.where(np.append(step[1:], step[-1] + 1) <= outcome.steps, losses, jnp.nan)
     losses = jnp.where(step == outcome.steps, outcome.scores[0], losses)
-    reviews = jnp.where((legend.review_steps <= outcome.steps)[:, None], outcome.reviews, jnp.nan)
+    evaluations = jnp.where(
+        (legend.evaluation_steps <= outcome.steps)[:, None], outcome.evaluations, jnp.nan
+    )
     path = legend.layout.rebuild(outcome.path, outcome.kept[1])[0] if outcome.path else None
     return _run(
         legend,
@@ -228,7 +155,7 @@ def traced_run(legend: Legend, outcome: Outcome, rate: Any) -> Run:
         status=StatusCode(outcome.status),
         steps=outcome.steps,
         learning_rate=rate,
-        history=_history(legend, step, losses, path, reviews),
+        history=_history(legend, step, losses, path, evaluations),
         settings={},
         seed=None,
         engine="xla",

@@ -1,19 +1,16 @@
 """The result of a sweep."""
 
-import math
-import operator
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxdescent.lane.job import Outcome, Ranking
-from jaxdescent.lane.state import STATUS_NAMES, Status
-from jaxdescent.results.noise import Confirmation
-from jaxdescent.results.run import Legend, Run, metrics_among, run_of
+from jaxdescent.core.state import STATUS_NAMES
+from jaxdescent.results import saving
+from jaxdescent.results.run import Run
+from jaxdescent.results.runs import SweepRecord
 from jaxdescent.results.tables import Table, shown
 from jaxdescent.results.verdict import Verdict, judge
 
@@ -21,93 +18,11 @@ _SHOWN_RATES = 9
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
-    """Its arrays are shaped `(rates, *grid axes, seeds)`; `sweep[i, s]` is one `Run`."""
+class Sweep(SweepRecord):
+    """Its arrays are shaped `(rates, *grid axes, seeds)`, or `(trials, seeds)`.
 
-    learning_rates: np.ndarray
-    grid: dict[str, list[Any]]
-    seeds: np.ndarray
-    engine: str
-    engine_reason: str
-    seconds: float  # spent on steps
-    has_data: bool
-    is_plain_descent: bool
-    legend: Legend
-    ranking: Ranking
-    outcome: Outcome
-    stability_limit: Callable[[], float]
-    is_random: bool  # whether another seed could give another run
-    unranked: tuple[str, ...]  # the axes that change what the score means
-    fault: str  # why no rate could help, if that is known
-    confirmation: Confirmation | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.learning_rates), *map(len, self.grid.values()), len(self.seeds))
-
-    @property
-    def select(self) -> str:
-        """The name of the score that ranks the settings."""
-        return self.legend.score_names[self.ranking.column]
-
-    @property
-    def scores(self) -> dict[str, np.ndarray]:
-        """The loss, the validation loss and the metrics, by name."""
-        return self.legend.named(self.outcome.scores.reshape(*self.shape, -1))
-
-    @property
-    def loss(self) -> np.ndarray:
-        return self.scores["loss"]
-
-    @property
-    def validation_loss(self) -> np.ndarray | None:
-        return self.scores.get("validation_loss")
-
-    @property
-    def metrics(self) -> dict[str, np.ndarray]:
-        return metrics_among(self.scores)
-
-    @cached_property
-    def status(self) -> np.ndarray:
-        return STATUS_NAMES[self.outcome.status].reshape(self.shape)
-
-    @property
-    def steps(self) -> np.ndarray:
-        return self.outcome.steps.reshape(self.shape)
-
-    @cached_property
-    def merit(self) -> np.ndarray:
-        """The selected score, signed so that lower is better; infinite if a run cannot win."""
-        return self.ranking.of(self.outcome.scores, self.outcome.status).reshape(self.shape)
-
-    @cached_property
-    def best_index(self) -> tuple[int, ...] | None:
-        """The best seed of the best setting; None if no setting can win."""
-        if self.confirmation is not None:
-            winner = np.unravel_index(self.confirmation.winner, self.shape[:-1])
-            return (*map(int, winner), int(np.argmin(self.merit[winner])))
-        means = self.merit.mean(axis=-1)
-        ties = np.flatnonzero((means == means.min()) & (means < np.inf))
-        if not len(ties):
-            return None
-        # Accuracies often tie. The loss breaks the tie, among the settings whose params are held.
-        held = ties[np.isin(ties * len(self.seeds), self.outcome.holders)]
-        ties = held if len(held) else ties
-        second = self.scores.get("validation_loss", self.loss).mean(axis=-1).reshape(-1)[ties]
-        setting = np.unravel_index(ties[np.argmin(np.nan_to_num(second, nan=np.inf))], means.shape)
-        return (*map(int, setting), int(np.argmin(self.merit[setting])))
-
-    @property
-    def best_settings(self) -> dict[str, Any]:
-        """The values of the grid that `along_rates` goes through."""
-        return {
-            name: values[i]
-            for (name, values), i in zip(self.grid.items(), self._slice, strict=True)
-        }
-
-    @property
-    def _slice(self) -> tuple[int, ...]:
-        return self.best_index[1:-1] if self.best_index else (0,) * len(self.grid)
+    `sweep[i, s]` is one `Run`.
+    """
 
     @cached_property
     def best(self) -> Run:
@@ -119,32 +34,32 @@ class Sweep:
     def verdict(self) -> Verdict:
         return judge(self)
 
-    def __len__(self) -> int:
-        return len(self.learning_rates)
+    def _statuses(self, status: np.ndarray) -> str:
+        codes, counts = np.unique(status, return_counts=True)
+        pairs = zip(STATUS_NAMES[codes], counts, strict=True)
+        return ", ".join(word if len(codes) == 1 else f"{count} {word}" for word, count in pairs)
 
-    def __getitem__(self, index: Any) -> Run:
-        index = index if isinstance(index, tuple) else (index,)
-        axes = ("rate", *self.grid, "seed")
-        if len(index) > len(axes) or math.prod(self.shape[len(index) :]) > 1:
-            raise TypeError(f"the sweep has shape {self.shape}; index it as [{', '.join(axes)}]")
-        places = [range(n)[operator.index(i)] for n, i in zip(self.shape, index, strict=False)]
-        rate, *chosen, seed = places + [0] * (len(axes) - len(index))
-        return run_of(
-            self.legend,
-            self.outcome,
-            int(np.ravel_multi_index((rate, *chosen, seed), self.shape)),
-            self.learning_rates[rate],
-            {name: values[i] for (name, values), i in zip(self.grid.items(), chosen, strict=True)},
-            seed=int(self.seeds[seed]),
-            engine=self.engine,
-            engine_reason=self.engine_reason,
+    def _title(self, *axes: str) -> str:
+        seeds = [f"{len(self.seeds)} seeds"] if len(self.seeds) > 1 else []
+        return f"Sweep of {' x '.join([*axes, *seeds])}, on the {self.engine} engine"
+
+    def _best_trials(self) -> Table:
+        status, rows = self.outcome.status.reshape(self.shape), []
+        for row in np.argsort(self.merit.mean(axis=1), kind="stable")[:_SHOWN_RATES].tolist():
+            settings = [self.learning_rates[row], *(values[row] for values in self.trials.values())]
+            means = (values[row].mean(dtype=float) for values in self.scores.values())
+            rows.append([row, *settings, *means, self._statuses(status[row])])
+        title = f"{self._title(f'{len(self)} trials')}; the best first"
+        return Table(
+            title,
+            ["trial", "rate", *self.trials, *self.scores, "status"],
+            rows,
+            self.verdict.lines(),
         )
 
-    def along_rates(self, array: np.ndarray) -> np.ndarray:
-        """`(rates, seeds, ...)`, by rising rate, at the best setting's values of the grid."""
-        return array[(np.argsort(self.learning_rates, kind="stable"), *self._slice)]
-
     def _table(self) -> Table:
+        if self.trials:
+            return self._best_trials()
         order = np.argsort(self.learning_rates, kind="stable")
         verdict, marks = self.verdict, {}
         if self.best_index and "no_progress" not in verdict.flags:
@@ -158,18 +73,18 @@ class Sweep:
         status = self.along_rates(self.outcome.status.reshape(self.shape))
         rows = []
         for place in sorted({*spread.tolist(), *marks}):
-            codes, counts = np.unique(status[place], return_counts=True)
-            words = [
-                Status(code).name.lower() if len(codes) == 1 else f"{n} {Status(code).name.lower()}"
-                for code, n in zip(codes, counts, strict=True)
-            ]
             means = [values[place].mean(dtype=float) for values in scores]
             rows.append(
-                [marks.get(place, ""), self.learning_rates[order[place]], *means, ", ".join(words)]
+                [
+                    marks.get(place, ""),
+                    self.learning_rates[order[place]],
+                    *means,
+                    self._statuses(status[place]),
+                ]
             )
-        axes = [f"{len(self)} rates", *(f"{len(v)} {name}" for name, v in self.grid.items())]
-        seeds = [f"{len(self.seeds)} seeds"] if len(self.seeds) > 1 else []
-        title = f"Sweep of {' x '.join(axes + seeds)}, on the {self.engine} engine"
+        title = self._title(
+            f"{len(self)} rates", *(f"{len(v)} {name}" for name, v in self.grid.items())
+        )
         if self.grid:
             values = (f"{name}={shown(value)}" for name, value in self.best_settings.items())
             title += f"; shown at {', '.join(values)}"
@@ -185,12 +100,10 @@ class Sweep:
         """A row for each run."""
         import pandas as pd
 
-        axes: dict[str, Any] = {
-            "learning_rate": self.learning_rates,
-            **self.grid,
-            "seed": self.seeds,
-        }
-        places = np.indices(self.shape).reshape(len(axes), -1)
+        axes: dict[str, Any] = {"learning_rate": self.learning_rates, **self.trials, **self.grid}
+        axes["seed"] = self.seeds
+        rows, *others = np.indices(self.shape).reshape(len(self.shape), -1)
+        places = [rows] * (1 + len(self.trials)) + others
         columns = [
             pd.Series(list(v)).to_numpy()[p] for v, p in zip(axes.values(), places, strict=True)
         ]
@@ -204,12 +117,10 @@ class Sweep:
         """Draw the final score against "rates", the loss "curves", a "heatmap" over the rates and
         the first axis of the grid, or each "path" of one or two recorded params over `f(params)`.
         """
-        from jaxdescent.results import plots
+        from jaxdescent.results.plot_sweep import plot_sweep  # matplotlib is optional
 
-        return plots.plot_sweep(self, kind, ax, label, f)
+        return plot_sweep(self, kind, ax, label, f)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the sweep to one file, which `jd.load` reads."""
-        from jaxdescent.results import storage
-
-        storage.save(self, path)
+        saving.save(saving.described_sweep(self), path)

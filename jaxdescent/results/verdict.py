@@ -1,21 +1,15 @@
 """What a sweep shows, and how far to trust it."""
 
-import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxdescent.lane.state import Status
+from jaxdescent.core.state import Status
 from jaxdescent.results import advice
-from jaxdescent.results.curves import Curves
-from jaxdescent.results.noise import half_width, negligible, rounding, steadiest
+from jaxdescent.results.reading import Reading, stretches
+from jaxdescent.results.runs import SweepRecord
 from jaxdescent.results.tables import shown
-
-if TYPE_CHECKING:
-    from jaxdescent.results.sweep import Sweep
 
 _PRINTED = ("too slow", "stuck", "overfits", "erratic", "oscillating", "too high")
 
@@ -54,96 +48,24 @@ def _span(rates: np.ndarray) -> str:
     return " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in rates[[0, -1]]))
 
 
-def _stretches(words: np.ndarray) -> Iterator[tuple[str, slice]]:
-    start = 0
-    for word, alike in itertools.groupby(words):
-        stop = start + len(list(alike))
-        yield word, slice(start, stop)
-        start = stop
-
-
 def _ranges(rates: np.ndarray, words: np.ndarray) -> list[str]:
     """The longest unbroken stretch of each word, so that no two overlap."""
     longest: dict[str, slice] = {}
-    for word, part in sorted(_stretches(words), key=lambda pair: pair[1].stop - pair[1].start):
+    for word, part in sorted(stretches(words), key=lambda pair: pair[1].stop - pair[1].start):
         longest[word] = part
     parts = sorted((part.start, word) for word, part in longest.items() if word in _PRINTED)
     text = " ".join(f"{word.capitalize()}: {_span(rates[longest[word]])}." for _, word in parts)
     return [text] if text else []
 
 
-class Reading:
-    """A sweep along its rates, by rising rate. `best` is the place of the rate to recommend."""
+def _score(reading: Reading) -> str:
+    sweep, seeds = reading.sweep, len(reading.samples)
+    noise = f" ± {reading.noise:.2g} (95%, {seeds} seeds)" if seeds > 1 and sweep.is_random else ""
+    return f"{sweep.select} {sweep.ranking.sign * reading.means[reading.best]:.4g}{noise}"
 
-    def __init__(self, sweep: "Sweep", index: tuple[int, ...]):
-        self.sweep, self.order = sweep, np.argsort(sweep.learning_rates, kind="stable")
-        self.rates, self.curves = sweep.learning_rates[self.order], Curves(sweep)
-        self.merit, self.dtype = sweep.along_rates(sweep.merit), sweep.outcome.scores.dtype
-        self.own_means = self.merit.mean(axis=1)
-        self.lowest = self.best = self.order.tolist().index(index[0])
-        self.confirmed = self._confirmed()
-        self.means = self.own_means.copy()
-        self.means[list(self.confirmed)] = [merit.mean() for merit in self.confirmed.values()]
-        starts = sweep.ranking.sign * self.curves.starts[..., sweep.ranking.column]
-        self.start = float(starts[self.best].mean())
-        self.gain = self.start - self.means[self.best]
-        self.slack = negligible(self.means[self.best], self.gain, self.dtype)
-        if not self.confirmed and self.made_progress:
-            self.best = steadiest(self.rates, self.means, self.best, self.slack)
-            self.slack = negligible(self.means[self.best], self.gain, self.dtype)
-        self.samples = self.confirmed.get(self.best, self.merit[self.best])
-        self.noise = float(half_width(self.samples)) if len(self.samples) > 1 else 0.0
 
-    def _confirmed(self) -> dict[int, np.ndarray]:
-        """The merit on all seeds of each rate that `tune` confirmed."""
-        sweep, confirmation = self.sweep, self.sweep.confirmation
-        if confirmation is None:
-            return {}
-        numbers = sweep.along_rates(np.arange(sweep.merit[..., 0].size).reshape(sweep.shape[:-1]))
-        others = dict(zip(confirmation.settings.tolist(), confirmation.merit, strict=True))
-        found = {place: others[n] for place, n in enumerate(numbers.tolist()) if n in others}
-        return {place: np.append(self.merit[place], merit) for place, merit in found.items()}
-
-    @property
-    def made_progress(self) -> bool:
-        if not math.isfinite(self.start):
-            return True
-        gain = self.start - self.own_means[self.lowest]
-        # The start may have been scored by another engine, whose sums round differently.
-        unmoved = self.own_means[0]
-        if self.sweep.has_data and abs(unmoved - self.start) <= 1e-5 * abs(self.start):
-            gain = min(gain, unmoved - self.own_means[self.lowest])
-        return bool(gain > 2 * rounding(self.start, self.dtype))
-
-    def within(self, slack: float) -> np.ndarray:
-        """Whether each rate does as well as the best, to seed noise and this much more."""
-        with np.errstate(invalid="ignore"):
-            return self.means <= self.means[self.best] + self.noise + slack
-
-    def around_best(self, chosen: np.ndarray) -> slice:
-        return next(part for _, part in _stretches(chosen) if part.start <= self.best < part.stop)
-
-    def words(self) -> np.ndarray:
-        good = self.within(self.slack) & self.made_progress
-        lowest_good = int(np.argmax(good)) if self.made_progress else len(good)
-        words = self.curves.words(self.best, lowest_good)
-        words[good] = "good"
-        if self.best != self.lowest:
-            words[self.lowest] = "erratic"
-        for place, merit in self.confirmed.items():  # some seeds do as well, and others do not
-            varies = merit.std() > 2 * self.samples.std() and merit.min() <= self.means[self.best]
-            if varies and not good[place]:
-                words[place] = "erratic"
-        return words
-
-    def is_at_a_cliff(self) -> bool:
-        above = np.flatnonzero(self.rates > self.rates[self.best])
-        if not len(above) or not self.made_progress:
-            return False
-        # Collapsed: some seed of the next rate up gave back over half of the gain.
-        worst = self.confirmed.get(above[0], self.merit[above[0]]).max()
-        collapsed = np.isfinite(worst) and worst > self.samples.max() + self.gain / 2
-        return bool(collapsed or (self.curves.status[above[0]] == Status.DIVERGED).any())
+def _cannot_rank(name: str) -> str:
+    return f"{name} changes the loss itself, so the loss cannot rank its values."
 
 
 def _headline(reading: Reading) -> list[str]:
@@ -160,8 +82,7 @@ def _headline(reading: Reading) -> list[str]:
         for kind in (False, True)
     )
     is_noisy = seeds > 1 and sweep.is_random
-    noise = f" ± {reading.noise:.2g} (95%, {seeds} seeds)" if is_noisy else ""
-    score = f"{sweep.select} {sign * reading.means[best]:.4g}{noise}"
+    score = _score(reading)
     lines = [*_unranked(sweep)] if held else []
     opening = f"At {', '.join(held)}, the best rate is" if held else "Best rate:"
     lines += [f"{opening} {', '.join([f'{rates[best]:.3g}', *ranked])}, with {score}."]
@@ -179,7 +100,7 @@ def _headline(reading: Reading) -> list[str]:
     return lines
 
 
-def _unranked(sweep: "Sweep") -> Iterator[str]:
+def _unranked(sweep: SweepRecord) -> Iterator[str]:
     for name in sweep.unranked:
         values, place = sweep.grid[name], 1 + list(sweep.grid).index(name)
         means = np.moveaxis(sweep.merit.mean(axis=-1), place, 0).reshape(
@@ -189,7 +110,7 @@ def _unranked(sweep: "Sweep") -> Iterator[str]:
         pairs = zip(values, rates, np.isfinite(means).any(axis=(1, 2)), strict=True)
         each = ", ".join(f"{rate:.3g} at {shown(value)}" for value, rate, found in pairs if found)
         listed = f" The rate with the lowest loss is {each}." * (len(values) <= 8)
-        yield f"{name} changes the loss itself, so the loss cannot rank its values.{listed}"
+        yield _cannot_rank(name) + listed
 
 
 def _flags(reading: Reading) -> set[str]:
@@ -205,12 +126,45 @@ def _flags(reading: Reading) -> set[str]:
     return {flag for flag, is_raised in raised.items() if is_raised}
 
 
-def judge(sweep: "Sweep") -> Verdict:
+def _judge_trials(sweep: SweepRecord, flags: set[str]) -> Verdict:
+    """Trials differ in several ways at once, so nothing is said of the rate alone."""
+    words = np.full(len(sweep), "worse", object)
+    best_rate, findings, steps = None, [], advice.without_a_winner(sweep)
+    if sweep.best_index is not None:
+        with np.errstate(all="ignore"):
+            reading = Reading(sweep, sweep.best_index, along_rates=False)
+        words[reading.order[reading.within(reading.slack)]] = "good"
+        row, count = sweep.best_index[0], int((words == "good").sum())
+        best_rate, columns = float(sweep.learning_rates[row]), sweep.trials.items()
+        settings = "".join(f", {name}={shown(values[row])}" for name, values in columns)
+        opening = "Lowest loss" if sweep.unranked else "Best"
+        findings = [
+            f"{opening}: trial {row} (rate {best_rate:.3g}{settings}), with {_score(reading)}."
+        ]
+        findings += [f"{count - 1} of the other trials did as well."] * (count > 1)
+        findings += [_cannot_rank(name) for name in sweep.unranked]
+        flags |= {"unranked"} if sweep.unranked else set()
+        if not reading.made_progress:
+            flags.add("no_progress")
+        steps = advice.after_trials(reading, flags)
+    else:
+        flags.add("no_progress")
+    for code in (Status.PRUNED, Status.INTERRUPTED, Status.DIVERGED):
+        words[(sweep.outcome.status.reshape(sweep.shape) == code).any(axis=1)] = code.name.lower()
+    limit = sweep.stability_limit
+    return Verdict(
+        frozenset(flags), best_rate, None, None, tuple(words), steps, tuple(findings), limit, None
+    )
+
+
+def judge(sweep: SweepRecord) -> Verdict:
     order = np.argsort(sweep.learning_rates, kind="stable")
     rates = sweep.learning_rates[order]
     status = sweep.along_rates(sweep.outcome.status.reshape(sweep.shape))
     failing = rates[(status == Status.DIVERGED).any(axis=1)]
     flags = {"training_loss"} if sweep.has_data and sweep.validation_loss is None else set()
+    if sweep.trials:
+        return _judge_trials(sweep, flags)
     best_rate, near, explained, findings = None, None, None, []
     if sweep.best_index is None:
         words, next_steps = np.full(len(rates), "too high", object), advice.without_a_winner(sweep)

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from jaxdescent.engines.fused.cpu import CpuEngine, compile_packs
+from jaxdescent.backends.cpu import CpuEngine, compile_packs
 
 
 def run_fused(program, lanes, shared=(), pack=8):

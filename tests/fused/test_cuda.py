@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.driver import choice, loop, plan, wave
-from jaxdescent.engines.cache import PROGRAMS as COMPILED
-from jaxdescent.engines.fused import nvidia
-from jaxdescent.engines.fused.cuda import emit_cuda
-from jaxdescent.engines.fused.gpu import GpuEngine, shared_memory_limit
-from jaxdescent.engines.fused.pipeline import routine_of
+from jaxdescent.backends import nvidia
+from jaxdescent.backends.gpu import GpuEngine, shared_memory_limit
+from jaxdescent.compiler.cuda import emit_cuda
+from jaxdescent.compiler.pipeline import routine_of
+from jaxdescent.runtime import choice, loop, plan, wave
+from jaxdescent.trace.cache import PROGRAMS as COMPILED
 from tests.common import cpu_only, line_loss, regression
 from tests.fused import test_engine
 from tests.fused.programs import PROGRAMS, assert_matches_xla

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.engines.fused import vector_math
+from jaxdescent.compiler import vector_math
 from tests.common import cpu_only, line_loss, regression
 
 pytestmark = cpu_only

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxdescent.engines.fused.cpu import Processor, optimized_module
-from jaxdescent.engines.fused.pipeline import routine_of
+from jaxdescent.backends.cpu import Processor, optimized_module
+from jaxdescent.compiler.pipeline import routine_of
 from tests.common import cpu_only
 from tests.fused.programs import ODD, PROGRAMS, assert_matches_xla, normal, with_gradient
 from tests.fused.running import run_fused

@@ -6,12 +6,12 @@ import numpy as np
 import optax
 import pytest
 
-from jaxdescent.engines.base import UnsupportedError
-from jaxdescent.engines.fused.blocking import block_reductions
-from jaxdescent.engines.fused.loops import Loop, nests
-from jaxdescent.engines.fused.pipeline import routine_of
-from jaxdescent.engines.fused.reuse import allocate
-from jaxdescent.engines.fused.stablehlo import read_module
+from jaxdescent.compiler.blocking import block_reductions
+from jaxdescent.compiler.loops import Loop, nests
+from jaxdescent.compiler.pipeline import routine_of
+from jaxdescent.compiler.reuse import allocate
+from jaxdescent.compiler.stablehlo import read_module
+from jaxdescent.core.errors import UnsupportedError
 
 X = np.ones((12, 12), np.float32)
 

@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 from scipy import special
 
-from jaxdescent.engines.fused.vector_math import EXPANSIONS, ULP_BOUNDS
+from jaxdescent.compiler.vector_math import EXPANSIONS, ULP_BOUNDS
 from tests.common import cpu_only
 from tests.fused.running import run_fused
 

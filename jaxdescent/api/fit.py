@@ -1,0 +1,142 @@
+"""`fit` and `minimize`: one run."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any, Literal
+
+import chex
+
+from jaxdescent.api.arguments import checked, with_hints
+from jaxdescent.results.run import Run
+from jaxdescent.search.single import run_once
+from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Tree
+
+
+@with_hints
+def fit(
+    loss: Figure,
+    params: Tree,
+    data: Tree | None,
+    *,
+    learning_rate: chex.Numeric | None = None,
+    settings: Mapping[str, Any] | None = None,
+    optimizer: Optimizer = "adam",
+    epochs: int | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    drop_last: bool = False,
+    shuffle: bool = True,
+    seed: int | None = None,
+    schedule: Schedule | None = None,
+    tol: float | None = None,
+    validation: Tree | None = None,
+    metrics: Mapping[str, Figure] | None = None,
+    eval_every: int | None = None,
+    eval_batch_size: int | None = None,
+    patience: int | None = None,
+    select: str | None = None,
+    mode: Literal["min", "max"] | None = None,
+    state: Tree | None = None,
+    trainable: Tree | None = None,
+    record_params: bool = False,
+    history_length: int | None = None,
+    engine: EngineName = "auto",
+    memory: int | None = None,
+    progress: bool | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+) -> Run:
+    """Train `params` on `data`. It works under `jax.jit`, `jax.vmap` and `jax.grad` too.
+
+    Args:
+        loss: `(params, batch) -> mean loss`. It may also name `key` (fresh each step),
+            `training`, and `state` (it then returns `(value, new_state)`).
+        params: Any pytree, a Flax or Equinox model, or a function `key -> params`.
+        data: A pytree of arrays that share their first axis.
+        learning_rate: Needed unless the optimizer is built or has its own; 1e-3 for our Adam.
+        settings: Further values, each for the loss, a metric or the optimizer's factory, whichever
+            names it. A new number compiles nothing, wherever it can be traced.
+        optimizer: A factory such as `jd.sgd` or `optax.lion`, the name of one of ours, or a built
+            optax transformation. The default is `jd.adam`.
+        epochs, steps: The budget; exactly one.
+        batch_size: None for batch descent. `drop_last=True` skips a short last batch.
+        shuffle, seed: A new order each epoch, unless `shuffle=False`; the seed is 0 by default.
+        schedule: A factor on the rate: "cosine", "linear", "inverse_time", "warmup_cosine", or a
+            function of the step.
+        tol: Stop once the norm of the gradient over all the data is below it.
+        validation, metrics: Held-out data, and a dict of functions like the loss. They are
+            evaluated each epoch, or each `eval_every` steps.
+        eval_batch_size: Report each figure as a mean over batches of this size, for a loss that
+            couples its rows and cannot take them all at once.
+        patience: Stop after this many evaluations with no gain, and return the best params seen.
+        select, mode: The score to follow, such as `select="accuracy", mode="max"`.
+        state: What the loss carries from step to step, without training it.
+        trainable: A prefix of `params` with booleans; False freezes.
+        record_params, history_length: Keep the params' path; bound the history (1,000 entries).
+        engine: "auto", "xla" or "fused".
+        memory: The budget in bytes; half of the device's memory by default.
+        progress: True or False; by default, a bar shows if someone is watching a long run.
+        checkpoint: A folder. The same call again resumes from it.
+
+    Returns:
+        A `Run`, with the trained `params`, their `loss` on all the data, `status` and `history`.
+
+    >>> x = np.linspace(-1, 1, 50)
+    >>> def loss(line, batch):
+    ...     x, y = batch
+    ...     return jd.losses.half_mean_squared_error(line["slope"] * x + line["offset"], y)
+    >>> run = jd.fit(loss, {"slope": 0, "offset": 0}, (x, 2 * x + 1), optimizer=jd.sgd,
+    ...              learning_rate=0.5, batch_size=10, epochs=30)
+    >>> print(f"{run.params['slope']:.3f} {run.params['offset']:.3f}")
+    2.000 1.000
+    """
+    return run_once(checked(locals()), learning_rate, settings)
+
+
+@with_hints
+def minimize(
+    f: Figure,
+    x0: Tree,
+    *,
+    learning_rate: chex.Numeric | None = None,
+    settings: Mapping[str, Any] | None = None,
+    optimizer: Optimizer = "adam",
+    epochs: int | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    drop_last: bool = False,
+    shuffle: bool = True,
+    seed: int | None = None,
+    schedule: Schedule | None = None,
+    tol: float | None = None,
+    validation: Tree | None = None,
+    metrics: Mapping[str, Figure] | None = None,
+    eval_every: int | None = None,
+    eval_batch_size: int | None = None,
+    patience: int | None = None,
+    select: str | None = None,
+    mode: Literal["min", "max"] | None = None,
+    state: Tree | None = None,
+    trainable: Tree | None = None,
+    record_params: bool = False,
+    history_length: int | None = None,
+    engine: EngineName = "auto",
+    memory: int | None = None,
+    progress: bool | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+) -> Run:
+    """Descend a function, for `steps` steps. It is `fit` with no data.
+
+    Args:
+        f: `params -> one number`. It may also name `key`, `training`, `state` and any setting.
+        x0: The start: any pytree or model, or a function `key -> params`.
+        learning_rate, optimizer, steps, tol: As for `fit`, and so are all the others.
+
+    Returns:
+        A `Run`, with the `params` reached, their `loss`, a `status` and a `history`.
+
+    >>> run = jd.minimize(lambda t: t[0]**2 + t[1]**2, [1, 3], optimizer="sgd",
+    ...                   learning_rate=0.1, steps=1000, tol=1e-4)
+    >>> run.status, run.steps
+    ('converged', 50)
+    """
+    return run_once(checked(locals() | {"loss": f, "params": x0}), learning_rate, settings)

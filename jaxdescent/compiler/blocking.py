@@ -1,0 +1,163 @@
+"""Blocks matmuls and other reductions in registers, so that each load serves several sums.
+
+A blocked nest stores several neighbouring points at once. Its reductions have the same variables,
+and emitters run such reductions in one loop.
+"""
+
+import functools
+import itertools
+import math
+import operator
+
+from jaxdescent.compiler.expressions import (
+    TRUE,
+    ZERO,
+    Expr,
+    apply,
+    make,
+    reduce,
+    substitute,
+    variable,
+    walk,
+)
+from jaxdescent.compiler.loops import Block, Nest, map_blocks
+
+CHAINS = 8  # independent sums that it takes to hide the latency of an addition
+PANEL_DEPTH = 128
+MOST_OPERATIONS = 64  # in the body of a blocked loop
+
+
+def _work(reduction: Expr) -> tuple[list[Expr], int]:
+    """The loads in a reduction's loop, and the number of other operations there."""
+    inside = set(reduction.attribute[1])
+    parts = [p for p in walk(reduction.args, lambda e: e.op != "load") if p.free & inside]
+    loads = [part for part in parts if part.op == "load"]
+    return loads, max(1, len(parts) - len(loads))
+
+
+def _best_factors(nest: Nest, registers: int) -> dict[Expr, int]:
+    loads, operations = _work(nest.reductions[0])
+
+    def cost(factors: dict[Expr, int]) -> float:
+        sums = math.prod(factors.values())
+        counts = [
+            math.prod(n for axis, n in factors.items() if axis in load.free) for load in loads
+        ]
+        held = min(counts) + 1 if len(counts) > 1 else 1
+        if sums > 1 and (sums + held > registers or sums * operations > MOST_OPERATIONS):
+            return math.inf
+        blocks = math.prod(-(-axis.extent // factors.get(axis, 1)) for axis in nest.axes)
+        # Loads overlap with arithmetic, but are not quite free.
+        return blocks * (max(sums * operations, sum(counts), CHAINS) + 0.3 * sum(counts) + 1)
+
+    choices = [
+        dict(zip(axes, sizes, strict=True))
+        for axes in itertools.combinations(nest.axes, min(2, len(nest.axes)))
+        for sizes in itertools.product(*(range(1, min(axis.extent, 12) + 1) for axis in axes))
+    ]
+    return min(choices, key=cost)
+
+
+def _footprint(axis: Expr, loads: list[Expr]) -> int:
+    """How much memory moves with this axis. A buffer that lanes share counts for little."""
+    return sum(
+        math.prod(v.extent for v in load.free) * (8 if load.attribute.varying else 1)
+        for load in loads
+        if axis in load.free
+    )
+
+
+def _split_sum(reduction: Expr, registers: int) -> Expr:
+    """One long chain of additions, as several that run side by side."""
+    combiner, (*outer, last) = reduction.attribute
+    most = min(4, registers // 2, MOST_OPERATIONS // (4 * _work(reduction)[1]))
+    ways = next((n for n in range(most, 1, -1) if last.extent % n == 0 and last.extent > n), 1)
+    turn = variable(last.extent // ways)
+    bodies = [substitute(reduction.args[0], {last: turn * ways + way}) for way in range(ways)]
+    parts = [make("reduce", reduction.dtype, (b,), (combiner, (*outer, turn))) for b in bodies]
+    return functools.reduce(functools.partial(apply, combiner), parts)
+
+
+def _jammed(nest: Nest, order: list[Expr], factors: dict[Expr, int]) -> Nest:
+    """The nest with its axes in this order, and `factors[axis]` points of each at a time."""
+    turns, places = [], {}
+    for axis in order:
+        factor = factors.get(axis, 1)
+        turns.append(variable(-(-axis.extent // factor)))
+        first = wanted = turns[-1] * factor
+        if axis.extent % factor:  # the last block overlaps the one before, instead of being short
+            first = first.apply("minimum", axis.extent - factor)
+        places[axis] = [
+            (first + n, TRUE if n >= -axis.extent % factor else (first + n).apply("GE", wanted))
+            for n in range(factor)
+        ]
+    # The operands along the narrower side are the ones that stay in registers, so it goes last.
+    sides = sorted(order, key=lambda axis: -factors.get(axis, 1))
+    stores = []
+    for choice in itertools.product(*(places[axis] for axis in sides)):
+        point = {axis: place for axis, (place, _) in zip(sides, choice, strict=True)}
+        is_new = functools.reduce(
+            operator.and_, (new for _, new in choice if new is not TRUE), TRUE
+        )
+        for store in nest.rewritten(functools.partial(substitute, values=point)).stores:
+            stores.append(store if store.combiner == "set" else store._replace(when=is_new))
+    return Nest(tuple(turn for turn in turns if turn.op == "variable"), tuple(stores))
+
+
+def _over(reduction: Expr, start: Expr, length: int) -> Expr:
+    """The part of a reduction over one variable that begins at `start`."""
+    combiner, (depth,) = reduction.attribute
+    turn = variable(length)
+    return reduce(combiner, [turn], substitute(reduction.args[0], {depth: turn + start}))
+
+
+def _blocked(nest: Nest, registers: int) -> list[Nest]:
+    store = nest.stores[0]
+    if not nest.fills or len(nest.stores) > 1 or nest.reductions != [store.value]:
+        return [nest]
+    if not nest.axes:
+        return [Nest((), (store._replace(value=_split_sum(store.value, registers)),))]
+    factors, loads = _best_factors(nest, registers), _work(store.value)[0]
+    # The larger operand goes outermost, so that it is read through only once.
+    order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads))
+    combiner, (depth, *others) = store.value.attribute
+    if others or depth.extent <= 1.6 * PANEL_DEPTH or len(nest.axes) < 2:
+        return [_jammed(nest, order, factors)]
+    # A deep matmul goes a panel at a time, which stays in the cache. The first takes the odd part.
+    panels = (depth.extent - 1) // PANEL_DEPTH
+    panel, lead = variable(panels), depth.extent - panels * PANEL_DEPTH
+    first = store._replace(value=_over(store.value, ZERO, lead))
+    rest = store._replace(
+        value=_over(store.value, panel * PANEL_DEPTH + lead, PANEL_DEPTH), combiner=combiner
+    )
+    opening, adding = (_jammed(Nest(nest.axes, (s,)), order, factors) for s in (first, rest))
+    axes = adding.axes if panel is ZERO else (panel, *adding.axes)
+    return [opening, Nest(axes, adding.stores, len(axes))]
+
+
+def block_reductions(body: Block, registers: int) -> Block:
+    """`registers` is how many values the target can hold at once."""
+
+    def blocked(block: Block) -> Block:
+        parts = (_blocked(s, registers) if isinstance(s, Nest) else [s] for s in block)
+        return [statement for part in parts for statement in part]
+
+    return map_blocks(blocked, body)
+
+
+def interleaved(nest: Nest, ways: int) -> Nest:
+    """An elementwise nest, several points at a time, so that long chains of latency overlap."""
+    if nest.fills and not nest.reductions:
+        for factor, axis in itertools.product(range(ways, 1, -1), reversed(nest.axes)):
+            if axis.extent % factor == 0:
+                return _jammed(nest, list(nest.axes), {axis: factor})
+    return nest
+
+
+def in_squares(nest: Nest, workers: int) -> Nest:
+    """A matmul two by two, if that leaves a block for each worker. These blocks never overlap."""
+    factors = {axis: 2 for axis in nest.axes[-2:] if axis.extent % 2 == 0}
+    blocks = math.prod(axis.extent for axis in nest.axes) // math.prod(factors.values())
+    if nest.fills and nest.reductions == [nest.stores[0].value] and blocks >= workers:
+        return _jammed(nest, list(nest.axes), factors)
+    return nest

@@ -1,0 +1,60 @@
+"""What all lanes of a seed share at each step: the rows, the schedule's factor and the key."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdescent.core.shuffle import mix, shuffled
+from jaxdescent.core.timeline import Batching
+from jaxdescent.core.traced import Traced
+
+
+class Ticks(NamedTuple):
+    """A stretch of the clock, with an entry for each step. A field not needed is None."""
+
+    first: Any  # the number of the first step
+    rows: Any
+    factor: Any
+    key: Any
+
+
+def key_data(seed: Any, step: Any) -> Array:
+    """The raw Threefry key of a step. Step -1 gives the key used in evaluation."""
+    stream = mix(jnp.asarray(seed, jnp.uint32) + np.uint32(0x9E3779B9))
+    return jnp.stack(jnp.broadcast_arrays(stream, jnp.asarray(step).astype(jnp.uint32)), axis=-1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Clock:
+    schedule: Traced | None
+    batching: Batching = field(metadata={"static": True})
+    has_keys: bool = field(metadata={"static": True})
+
+    @property
+    def depends_on_seed(self) -> bool:
+        return self.has_keys or (self.batching.size is not None and self.batching.shuffle)
+
+    def ticks(self, seed: Array, first: Array, length: int) -> Ticks:
+        steps = first + jnp.arange(length, dtype=jnp.int32)
+        return Ticks(
+            first,
+            None if self.batching.size is None else self._rows(seed, steps, self.batching.size),
+            None if self.schedule is None else jax.vmap(self.schedule)(steps),
+            key_data(seed, steps) if self.has_keys else None,
+        )
+
+    def _rows(self, seed: Array, steps: Array, size: int) -> Array:
+        rows = self.batching.rows
+        epoch, batch = jnp.divmod(
+            steps.astype(jnp.uint32)[:, None], np.uint32(self.batching.steps_per_epoch)
+        )
+        # Places past the end fill out the short last batch; the step never reads them.
+        place = jnp.minimum(batch * size + jnp.arange(size, dtype=jnp.uint32), rows - 1)
+        if self.batching.shuffle:
+            place = shuffled(place, mix(mix(seed + np.uint32(1)) + epoch), rows)
+        return place.astype(jnp.int32)

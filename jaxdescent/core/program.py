@@ -1,0 +1,176 @@
+"""A lane's traced parts, and all that a lane does with them. Every function here is pure."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdescent.core.blocks import Blocks, over_rows
+from jaxdescent.core.clock import key_data
+from jaxdescent.core.descent import norm, value_and_ascent
+from jaxdescent.core.rows import Data
+from jaxdescent.core.state import RUNNING, Lane, Leaves, Point, Status
+from jaxdescent.core.traced import Traced
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Measure:
+    """`(point, batch, key) -> [loss, *metrics]`, and how to take it over a whole data set."""
+
+    traced: Traced
+    blocks: Blocks | None = field(metadata=_STATIC)
+
+    def __call__(self, point: Point, data: Data, key: Any) -> Leaves:
+        return over_rows(lambda batch: self.traced(point, batch, key), data, self.blocks)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Program:
+    init: Traced  # (point) -> opt_state
+    gradient: Traced  # (point, batch, key) -> value, state, grads
+    update: Traced  # (point, opt_state, value, grads, factor, loss_inputs) -> params, opt_state
+    to_evaluate: Traced | None  # (params, opt_state) -> params to evaluate, where they differ
+    on_data: Measure  # holds the metrics too, when there is no validation
+    on_validation: Measure | None
+    tol: Any
+    patience: Any
+    gradient_blocks: Blocks | None = field(metadata=_STATIC)
+    tol_blocks: Blocks | None = field(metadata=_STATIC)
+    update_calls_loss: bool = field(metadata=_STATIC)
+    has_keys: bool = field(metadata=_STATIC)
+    watched: int = field(metadata=_STATIC)  # which of an evaluation's scores patience follows
+    sign: int = field(metadata=_STATIC)  # -1 if that score is to be maximised
+
+    @property
+    def functions(self) -> list[Traced]:
+        measures = (self.on_data, self.on_validation)
+        steps = [
+            self.init,
+            self.gradient,
+            self.update,
+            *([self.to_evaluate] if self.to_evaluate else []),
+        ]
+        return steps + [measure.traced for measure in measures if measure]
+
+    def to_beat(self, xp: Any, start_scores: Any) -> Any:
+        """With patience, the start has been seen too: its score, with lower being better."""
+        if self.patience is None:
+            return None
+        score = self.sign * start_scores[..., self.watched + (self.on_validation is not None)]
+        return xp.where(xp.isnan(score), xp.inf, score).astype(score.dtype)
+
+
+class TileInputs(NamedTuple):
+    """What is the same for all lanes of a tile, and for the whole run."""
+
+    program: Program
+    data: Data
+    validation: Data
+    seed: Any
+
+    @property
+    def evaluation_key(self) -> Any:
+        return key_data(self.seed, -1) if self.program.has_keys else None
+
+
+def evaluation_point(program: Program, lane: Lane) -> Point:
+    if program.to_evaluate is None:
+        return lane.now
+    return lane.now._replace(params=program.to_evaluate(lane.now.params, lane.opt_state))
+
+
+def _keep(lane: Lane, when: Any, point: Point) -> Lane:
+    current = (point.params, point.state)
+    kept = jax.tree.map(lambda new, old: jnp.where(when, new, old), current, lane.kept)
+    return lane._replace(kept=kept)
+
+
+def stop(lane: Lane, when: Any, status: Status) -> Lane:
+    """Give a lane that is still running its last status."""
+    return lane._replace(
+        status=jnp.where(when & (lane.status == RUNNING), int(status), lane.status)
+    )
+
+
+def _converge(program: Program, lane: Lane, value: Any, grads: Leaves, steps: Any) -> Lane:
+    met = (lane.status == RUNNING) & (norm(grads) < program.tol) & jnp.isfinite(value)
+    lane = _keep(lane, met, evaluation_point(program, lane))
+    return stop(lane._replace(steps=jnp.where(met, steps, lane.steps)), met, Status.CONVERGED)
+
+
+def step(
+    program: Program, lane: Lane, batch: Any, factor: Any, key: Any, number: Any, whole: bool
+) -> tuple[Lane, Any]:
+    """One update, and the loss before it. `whole` says that the batch is all of the data."""
+    now = lane.now
+    value, state, grads = over_rows(
+        lambda rows: program.gradient(now, rows, key), batch, program.gradient_blocks
+    )
+    if whole and program.tol is not None:
+        lane = _converge(program, lane, value, grads, number)
+    loss_inputs = (batch, key) if program.update_calls_loss else None
+    params, opt_state = program.update(now, lane.opt_state, value, grads, factor, loss_inputs)
+    return lane._replace(now=Point(params, state, now.hyper), opt_state=opt_state), value
+
+
+def snapshot(program: Program, lane: Lane, steps: Any) -> Lane:
+    """Stop a lane whose params are no longer finite; otherwise they are the ones to return."""
+    point = evaluation_point(program, lane)
+    # A saturating loss can stay finite when the params have not.
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in point.params]).all()
+    lane = stop(lane, ~finite, Status.DIVERGED)
+    running = lane.status == RUNNING
+    lane = lane._replace(steps=jnp.where(running, steps, lane.steps))
+    return lane if program.patience is not None else _keep(lane, running, point)
+
+
+def loss_gradient(measure: Traced, point: Point, rows: Leaves, key: Any) -> tuple[Any, Leaves]:
+    """The loss in evaluation mode, and its gradient."""
+
+    def loss(params: Leaves) -> tuple[Any, None]:
+        return measure(point._replace(params=params), rows, key)[0], None
+
+    (value, _), grads = value_and_ascent(loss, point.params)
+    return value, grads
+
+
+def check(shared: TileInputs, lane: Lane, steps: Any) -> Lane:
+    """Stop a lane whose gradient over all the data is below `tol`."""
+    program, point = shared.program, evaluation_point(shared.program, lane)
+    value, grads = over_rows(
+        lambda rows: loss_gradient(program.on_data.traced, point, rows, shared.evaluation_key),
+        shared.data,
+        program.tol_blocks,
+    )
+    return _converge(shared.program, lane, value, grads, steps)
+
+
+def evaluation(shared: TileInputs, lane: Lane) -> tuple[Lane, Leaves]:
+    """Evaluate on the held-out data, or else the training data, and apply patience."""
+    program, point = shared.program, evaluation_point(shared.program, lane)
+    if program.on_validation is None:
+        scores = program.on_data(point, shared.data, shared.evaluation_key)
+    else:
+        scores = program.on_validation(point, shared.validation, shared.evaluation_key)
+    if program.patience is None:
+        return lane, scores
+    score = program.sign * scores[program.watched]
+    gained = (lane.status == RUNNING) & (score < lane.best)
+    lane = _keep(lane, gained, point)._replace(
+        best=jnp.where(gained, score, lane.best), waits=jnp.where(gained, 0, lane.waits + 1)
+    )
+    return stop(lane, lane.waits >= program.patience, Status.STALLED), scores
+
+
+def score(shared: TileInputs, point: Point) -> Leaves:
+    """The loss, the validation loss if there is one, and each metric."""
+    program, key = shared.program, shared.evaluation_key
+    scores = program.on_data(point, shared.data, key)
+    if program.on_validation is not None:
+        scores = scores + program.on_validation(point, shared.validation, key)
+    return scores

@@ -1,0 +1,156 @@
+"""The loop over a chunk of steps, written once for every engine.
+
+An engine supplies `lift`, which makes a function of one lane into a function of its tile. The
+loop itself, and so the clock, stays outside of it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdescent.core import program as lanes
+from jaxdescent.core.clock import Ticks
+from jaxdescent.core.program import TileInputs
+from jaxdescent.core.rows import batch_of
+from jaxdescent.core.state import Lane, Leaves, Point, Status
+from jaxdescent.core.timeline import Segments
+
+Lift = Callable[[Callable[..., Any]], Callable[..., Any]]
+Repeat = Callable[[str, Any, Callable[[Any, Any], Any], Any], Any]
+
+
+def alone(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The `lift` of a single lane."""
+    return function
+
+
+class Log(NamedTuple):
+    """A stretch of history. Every array has a leading axis of slots."""
+
+    loss: Any  # summed over the slot's steps
+    scores: Leaves
+    params: Leaves
+    status: Any = None  # one slot: at the end of the chunk
+
+
+@dataclass(frozen=True)
+class ChunkShape:
+    """What fixes the shape of a chunk's loop."""
+
+    tail: int  # rows in the short last batch
+    checks: bool
+    slots: int
+    evaluation_slots: int
+    record_params: bool
+    # Counts that are the same all through the chunk, by column of `Segments` or "segments".
+    known: tuple[tuple[str, int], ...] = ()
+    unroll: int = 1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Chunk:
+    count: Any  # rows of `segments` in use
+    segments: Segments  # with slots counted from the chunk's first
+    ticks: Ticks
+    window: Leaves | None  # when streaming: the rows that `ticks` refers to
+    form: ChunkShape = field(metadata={"static": True})
+
+
+def _at(array: Any, index: Any) -> Any:
+    if array is None:
+        return None
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def _put(array: Any, value: Any, index: Any) -> Any:
+    return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def empty_log(shared: TileInputs, lane: Lane, form: ChunkShape) -> Log:
+    program = shared.program
+    scores = (program.on_validation or program.on_data).traced.outputs
+    tile, dtype = lane.status.shape, scores[0].dtype
+    return Log(
+        jnp.zeros((form.slots, *tile), dtype),
+        [jnp.zeros((form.evaluation_slots, *tile), dtype) for _ in scores if form.evaluation_slots],
+        [jnp.zeros((form.slots, *p.shape), p.dtype) for p in lane.now.params if form.record_params],
+    )
+
+
+def run_segment(
+    lift: Lift, repeat: Repeat, lane: Lane, log: Log, shared: TileInputs, chunk: Chunk
+) -> tuple[Lane, Log]:
+    """Run the one segment in `chunk.segments`. `repeat(name, count, body, carry)` is a for loop."""
+    program, segment, ticks, form = shared.program, chunk.segments, chunk.ticks, chunk.form
+    data: Any = shared.data if chunk.window is None else chunk.window
+    end = segment.begin + segment.full + segment.tail
+
+    def step(number: Any, carry: tuple[Lane, Any], size: int | None = None) -> tuple[Lane, Any]:
+        rows, factor, key = (_at(column, number - ticks.first) for column in ticks[1:])
+        batch = data if rows is None else batch_of(data, rows[:size])
+        lane, value = lift(
+            lambda lane: lanes.step(program, lane, batch, factor, key, number, rows is None)
+        )(carry[0])
+        return lane, carry[1] + value
+
+    carry = lane, jnp.zeros(log.loss.shape[1:], log.loss.dtype)
+    carry = repeat("full", segment.full, lambda i, c: step(segment.begin + i, c), carry)
+    if form.tail:
+        carry = repeat("tail", segment.tail, lambda _, c: step(end - 1, c, form.tail), carry)
+    lane, total = carry
+    lane = lanes.stop(lane, ~jnp.isfinite(total), Status.DIVERGED)
+    log = log._replace(loss=_put(log.loss, _at(log.loss, segment.slot) + total, segment.slot))
+    if form.record_params:
+        params = lift(lambda lane: lanes.evaluation_point(program, lane).params)(lane)
+        path = [_put(old, new, segment.slot) for old, new in zip(log.params, params, strict=True)]
+        log = log._replace(params=path)
+
+    snapshot = lift(lambda lane: lanes.snapshot(program, lane, end))
+    lane = repeat("snapshot", segment.snapshot, lambda _, lane: snapshot(lane), lane)
+    if form.checks:
+        check = lift(lambda lane: lanes.check(shared, lane, end))
+        lane = repeat("check", segment.check, lambda _, lane: check(lane), lane)
+
+    def evaluation(_: Any, carry: tuple[Lane, Leaves]) -> tuple[Lane, Leaves]:
+        lane, scores = lift(lambda lane: lanes.evaluation(shared, lane))(carry[0])
+        pairs = zip(carry[1], scores, strict=True)
+        return lane, [_put(old, new, segment.evaluation_slot) for old, new in pairs]
+
+    if form.evaluation_slots:
+        lane, scores = repeat("evaluation", segment.evaluation, evaluation, (lane, log.scores))
+        log = log._replace(scores=scores)
+    return lane, log
+
+
+def advance(lift: Lift, lane: Lane, inputs: tuple[TileInputs, Chunk]) -> tuple[Lane, Log]:
+    """Take a tile through a chunk."""
+    shared, chunk = inputs
+    known = dict(chunk.form.known)
+
+    def repeat(name: str, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+        if name not in known:
+            return jax.lax.fori_loop(jnp.int32(0), count, body, carry)
+        if known[name] < 2:
+            return body(jnp.int32(0), carry) if known[name] else carry
+        unroll = chunk.form.unroll if name == "full" or known.get("full") == 1 else 1
+        return jax.lax.fori_loop(
+            0, known[name], lambda i, c: body(jnp.int32(i), c), carry, unroll=unroll
+        )
+
+    def one_segment(row: Any, carry: tuple[Lane, Log]) -> tuple[Lane, Log]:
+        segment = Segments(*(_at(column, row) for column in chunk.segments))
+        part = Chunk(1, segment, chunk.ticks, chunk.window, chunk.form)
+        return run_segment(lift, repeat, *carry, shared, part)
+
+    log = empty_log(shared, lane, chunk.form)
+    lane, log = repeat("segments", chunk.count, one_segment, (lane, log))
+    return lane, log._replace(status=lane.status[None])
+
+
+def evaluate(lift: Lift, point: Point, shared: TileInputs) -> tuple[Leaves, None]:
+    """Score a tile of points. It has the signature of `advance`, and no log."""
+    return lift(lambda point: lanes.score(shared, point))(point), None

@@ -1,0 +1,111 @@
+"""When things happen in a run: the budget, cut into segments of uninterrupted steps."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How an epoch is cut. `size` is None in batch descent and when there is no data."""
+
+    rows: int
+    size: int | None
+    drop_last: bool
+    shuffle: bool
+
+    @property
+    def tail(self) -> int:
+        """Rows in the short last batch; 0 if there is none."""
+        return 0 if self.size is None or self.drop_last else self.rows % self.size
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return 1 if self.size is None else self.rows // self.size + bool(self.tail)
+
+
+class Segments(NamedTuple):
+    """A table with a row for each segment. Its parts run in this order; flags are 0 or 1."""
+
+    begin: Any  # steps taken before it
+    full: Any  # steps on full batches
+    tail: Any  # flag: one step on the short last batch
+    snapshot: Any  # flag: keep the params, if they are finite
+    check: Any  # flag: test the full gradient against tol
+    evaluation: Any  # flag: evaluate, and apply patience
+    slot: Any  # where its losses go in the history
+    evaluation_slot: Any  # where its evaluation goes in the history
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def history_stride(steps: int, steps_per_epoch: int, length: int) -> int:
+    """Steps between history entries: whole epochs if that leaves enough of a curve."""
+    stride = ceil_div(steps, length)
+    if stride > 1 and (stride >= steps_per_epoch or steps >= 20 * steps_per_epoch):
+        return ceil_div(stride, steps_per_epoch) * steps_per_epoch
+    # One that divides the epoch keeps all segments alike.
+    return next(
+        (n for n in range(stride, min(4 * stride, stride + 1000)) if steps_per_epoch % n == 0),
+        stride,
+    )
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Periods are in steps; 0 means never. Whatever has a period also happens at the end."""
+
+    steps: int
+    batching: Batching
+    stride: int
+    snapshot_every: int
+    check_every: int
+    evaluate_every: int
+    evaluation_stride: int
+    rungs: tuple[int, ...] = ()  # where a sweep prunes
+
+    def _periods(self) -> list[int]:
+        epoch = self.batching.steps_per_epoch if self.batching.tail else 0
+        periods = {
+            self.stride,
+            self.snapshot_every,
+            self.check_every,
+            self.evaluate_every,
+            epoch,
+        } - {0}
+        return [p for p in periods if not any(p != q and p % q == 0 for q in periods)]
+
+    def most_segments(self, steps: int) -> int:
+        """An upper bound on the segments in any stretch of this many steps."""
+        return min(steps, sum(steps // period + 1 for period in self._periods()) + 1)
+
+    def segments(self, start: int, stop: int) -> Segments:
+        marks = [np.arange((start // p + 1) * p, stop, p) for p in self._periods()]
+        end = np.unique(np.concatenate([*marks, [stop]]))
+        begin = np.concatenate([[start], end[:-1]])
+
+        def due(period: int) -> np.ndarray:
+            return (end % period == 0) | (end == self.steps) if period else np.zeros_like(end, bool)
+
+        tail = (end % self.batching.steps_per_epoch == 0) & bool(self.batching.tail)
+        check, evaluation = due(self.check_every), due(self.evaluate_every)
+        snapshot = due(self.snapshot_every) | check | evaluation | np.isin(end, self.rungs)
+        slots = begin // self.stride, begin // max(1, self.evaluation_stride)
+        columns = (begin, end - begin - tail, tail, snapshot, check, evaluation, *slots)
+        return Segments(*(column.astype(np.int32) for column in columns))
+
+    def _marks(self, stride: int) -> np.ndarray:
+        return np.append(np.arange(stride, self.steps, stride), self.steps)
+
+    @property
+    def history_steps(self) -> np.ndarray:
+        """The step at which each slot of the history ends."""
+        return self._marks(self.stride)
+
+    @property
+    def evaluation_steps(self) -> np.ndarray:
+        """The step of each evaluation that the history keeps."""
+        return self._marks(self.evaluation_stride) if self.evaluate_every else np.zeros(0, int)

@@ -1,1 +1,0 @@
-"""The fused engine: StableHLO, to loops, to one kernel."""

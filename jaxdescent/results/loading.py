@@ -1,0 +1,174 @@
+"""Reads saved results, of any format version. `docs/saving.md` describes the format."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdescent.core.layout import Layout, Packaging, Slot, path_names
+from jaxdescent.core.state import Status
+from jaxdescent.results.codec import Decoder, Unsaved
+from jaxdescent.results.comparison import Comparison
+from jaxdescent.results.noise import Confirmation
+from jaxdescent.results.record import History, Legend, Recipe
+from jaxdescent.results.run import Run
+from jaxdescent.results.saving import RUN, SWEEP
+from jaxdescent.results.sweep import Sweep
+from jaxdescent.runtime import archive
+from jaxdescent.runtime.landscape import Deferred
+from jaxdescent.trace.frameworks import unpack
+from jaxdescent.trace.job import Outcome, Ranking
+
+
+def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """It recorded less, and gave a diverged run a validation loss of NaN."""
+    if saved["kind"] == "run":
+        has_nan = saved["status"] == "diverged" and saved["validation_loss"] is not None
+        return (
+            saved
+            | {"fault": "", "made_by": None}
+            | ({"validation_loss": math.inf} if has_nan else {})
+        )
+    if saved["kind"] == "sweep":
+        outcome, seeds = saved["outcome"], len(saved["seeds"])
+        outcome["evaluations"], outcome["kept_lanes"] = (
+            outcome.pop("reviews"),
+            outcome.pop("holders"),
+        )
+        saved["legend"]["evaluation_steps"] = saved["legend"].pop("review_steps")
+        saved |= {"trials": {}, "made_by": None}
+        if "validation_loss" in saved["legend"]["score_names"]:
+            outcome["scores"][outcome["status"] == Status.DIVERGED, 1] = np.inf
+        losses = outcome["scores"][:, 0].reshape(-1, seeds)
+        is_random = bool((losses != losses[:, :1]).any()) if seeds > 1 else saved["has_data"]
+        return saved | {"is_random": is_random, "unranked": (), "fault": "", "confirmation": None}
+    parts = {part: saved[part] for part in ("sweeps", "finals")}
+    return saved | {
+        part: {k: _from_version_1(v) for k, v in s.items()} for part, s in parts.items()
+    }
+
+
+class _Merged(Packaging):
+    """With no model to follow, its weights and inner state are merged into one nested dict."""
+
+    def join(self, weights: Any, inner: Any) -> Any:
+        if not (isinstance(weights, dict) and isinstance(inner, dict)):
+            return inner if weights is None else weights
+        return {name: self.join(weights.get(name), inner.get(name)) for name in weights | inner}
+
+
+def _shaped_like(template: Any, saved: Any, argument: str, shape_of: Callable[[Any], Any]) -> Any:
+    """The saved leaves in the template's structure, with its code in place of stand-ins."""
+    leaves = {path_names(path): leaf for path, leaf in jax.tree.leaves_with_path(saved)}
+    wanted = {path_names(path) for path, _ in jax.tree.leaves_with_path(template)}
+    if odd := sorted(wanted ^ leaves.keys()):
+        side = "the file" if odd[0] in leaves else argument
+        raise ValueError(
+            f"{argument} does not match what was saved: only {side} has {'/'.join(odd[0])!r}; "
+            "give one built like the original"
+        )
+
+    def choose(path: Any, own: Any) -> Any:
+        leaf = leaves[path_names(path)]
+        if hasattr(own, "shape") and shape_of(leaf) not in (None, own.shape):
+            raise ValueError(
+                f"{argument} does not match what was saved: its {'/'.join(path_names(path))!r} has "
+                f"shape {own.shape}, but the file's has {shape_of(leaf)}; give one built like the "
+                "original"
+            )
+        return own if isinstance(leaf, Unsaved) else leaf
+
+    return jax.tree.map_with_path(choose, template)
+
+
+class _Builder:
+    def __init__(self, like: Any, like_state: Any):
+        self.like, self.like_state = like, like_state
+
+    def layout(self, parts: tuple[Any, ...], kept: Any = None, is_path: bool = False) -> Layout:
+        """`kept` holds the arrays of a sweep's slots."""
+
+        def shape_of(leaf: Any) -> Any:
+            if isinstance(leaf, Slot):
+                stacked = kept[leaf.role == "carried"][leaf.index]
+                return None if leaf.key_impl else stacked.shape[1:]
+            return None if is_path else getattr(leaf, "shape", None)
+
+        weights, inner, state = parts
+        packaging: Packaging = _Merged()
+        if self.like is not None and weights is not None:
+            packaging, *templates = unpack(self.like)
+            weights, inner = (
+                _shaped_like(t, s, "like", shape_of) for t, s in zip(templates, parts, strict=False)
+            )
+        if self.like_state is not None and state is not None:
+            state = _shaped_like(self.like_state, state, "like_state", shape_of)
+        leaves, tree = jax.tree.flatten((weights, inner, state))
+        slots = (
+            leaf if isinstance(leaf, Slot) else Slot("constant", value=leaf) for leaf in leaves
+        )
+        return Layout(tree, tuple(slots), packaging)
+
+    def result(self, saved: dict[str, Any]) -> Any:
+        made_by = Recipe(**saved["made_by"]) if saved.get("made_by") else None
+        if saved["kind"] == "run":
+            params, state = self.layout(saved["model"]).rebuild([], [])
+            history = History(
+                params=self.layout(saved["path"], is_path=True).rebuild([], [])[0],
+                **saved["history"],
+            )
+            return Run(
+                params,
+                state,
+                history=history,
+                made_by=made_by,
+                surface=None,
+                **{name: saved[name] for name in RUN},
+            )
+        if saved["kind"] == "sweep":
+            return Sweep(
+                **{name: saved[name] for name in SWEEP},
+                legend=Legend(
+                    self.layout(saved["model"], saved["outcome"]["kept"]),
+                    made_by=made_by,
+                    **saved["legend"],
+                ),
+                ranking=Ranking(*saved["ranking"]),
+                outcome=Outcome(**saved["outcome"]),
+                stability_limit=Deferred.known(saved["stability_limit"]),
+                confirmation=saved["confirmation"] and Confirmation(**saved["confirmation"]),
+            )
+        sweeps, finals = (
+            {name: self.result(sweep) for name, sweep in saved[part].items()}
+            for part in ("sweeps", "finals")
+        )
+        return Comparison(sweeps, finals, saved["step_seconds"], saved["asked_target"])
+
+
+def load(path: str | os.PathLike[str], *, like: Any = None, like_state: Any = None) -> Any:
+    """Read a `Run`, `Sweep` or `Comparison` that its `save` wrote.
+
+    A file holds data and no code. For params of a class of their own, such as a Flax or Equinox
+    model, pass any instance as `like` (and for such a state, `like_state`). Without it they come
+    back as nested dicts of the same arrays.
+    """
+    version, content, arrays = archive.read(Path(path).expanduser())
+    if content["kind"] != "result":
+        raise ValueError(
+            f"path {str(path)!r} is a checkpoint; repeat the call that made it to get its result"
+        )
+    decode = Decoder(arrays)
+    saved = decode(content["result"])
+    result = _Builder(like, like_state).result(_from_version_1(saved) if version == 1 else saved)
+    if decode.stand_ins and like is None and like_state is None:
+        warnings.warn(
+            f"the file cannot hold the code of {', '.join(sorted(decode.stand_ins))}, so dicts and "
+            "names stand in for them; pass like=<a model built the same way> to get them back",
+            stacklevel=2,
+        )
+    return result

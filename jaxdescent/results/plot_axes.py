@@ -1,0 +1,36 @@
+"""What all the plots do with their axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib import pyplot as plt
+
+
+def literal(text: Any) -> Any:
+    """As written: matplotlib reads `$` as mathematics, and hides labels that start with `_`."""
+    if text is None:
+        return None
+    return " " * str(text).startswith("_") + str(text).replace("$", r"\$")
+
+
+def draw(drawers: dict[str, Callable[[Any], None]], kind: str, ax: Any) -> Any:
+    if kind not in drawers:
+        raise ValueError(f"kind is {kind!r}; give one of {', '.join(map(repr, drawers))}")
+    ax = ax or plt.subplots(layout="constrained")[1]
+    drawers[kind](ax)
+    if ax.get_legend_handles_labels()[0]:
+        # Finding the best place would look at every cell of a heat map.
+        ax.legend(fontsize="small", loc="upper left" if kind == "heatmap" else "best")
+    return ax
+
+
+def is_wide(values: np.ndarray) -> bool:
+    """Whether the values call for a log scale."""
+    values = values[np.isfinite(values)]
+    return bool(values.size and values.min() >= 0 and values.max() > 10 * values.min())
+
+
+def scale_y(ax: Any) -> None:
+    values = np.concatenate([np.zeros(0), *(np.ravel(line.get_ydata()) for line in ax.lines)])
+    ax.set_yscale("log" if is_wide(values.astype(float)) else "linear")

@@ -1,0 +1,94 @@
+"""A sweep along its rates: which one to recommend, and which do as well."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxdescent.core.state import Status
+from jaxdescent.results.curves import Curves
+from jaxdescent.results.noise import half_width, negligible, rounding, steadiest
+from jaxdescent.results.runs import SweepRecord
+
+
+def stretches(words: np.ndarray) -> Iterator[tuple[str, slice]]:
+    start = 0
+    for word, alike in itertools.groupby(words):
+        stop = start + len(list(alike))
+        yield word, slice(start, stop)
+        start = stop
+
+
+class Reading:
+    """Its arrays go by rising rate, and `best` is the place of the one to recommend."""
+
+    def __init__(self, sweep: SweepRecord, index: tuple[int, ...], along_rates: bool = True):
+        self.sweep, self.order = sweep, np.argsort(sweep.learning_rates, kind="stable")
+        self.rates, self.curves = sweep.learning_rates[self.order], Curves(sweep)
+        self.merit, self.dtype = sweep.along_rates(sweep.merit), sweep.outcome.scores.dtype
+        self.own_means = self.merit.mean(axis=1)
+        self.lowest = self.best = self.order.tolist().index(index[0])
+        self.confirmed = self._confirmed()
+        self.means = self.own_means.copy()
+        self.means[list(self.confirmed)] = [merit.mean() for merit in self.confirmed.values()]
+        starts = sweep.ranking.sign * self.curves.starts[..., sweep.ranking.column]
+        self.start = float(starts[self.best].mean())
+        self.gain = self.start - self.means[self.best]
+        self.slack = negligible(self.means[self.best], self.gain, self.dtype)
+        if along_rates and not self.confirmed and self.made_progress:
+            self.best = steadiest(self.rates, self.means, self.best, self.slack)
+            self.slack = negligible(self.means[self.best], self.gain, self.dtype)
+        self.samples = self.confirmed.get(self.best, self.merit[self.best])
+        self.noise = float(half_width(self.samples)) if len(self.samples) > 1 else 0.0
+
+    def _confirmed(self) -> dict[int, np.ndarray]:
+        """The merit on all seeds of each rate that `tune` confirmed."""
+        sweep, confirmation = self.sweep, self.sweep.confirmation
+        if confirmation is None:
+            return {}
+        numbers = sweep.along_rates(np.arange(sweep.merit[..., 0].size).reshape(sweep.shape[:-1]))
+        others = dict(zip(confirmation.settings.tolist(), confirmation.merit, strict=True))
+        found = {place: others[n] for place, n in enumerate(numbers.tolist()) if n in others}
+        return {place: np.append(self.merit[place], merit) for place, merit in found.items()}
+
+    @property
+    def made_progress(self) -> bool:
+        if not math.isfinite(self.start):
+            return True
+        gain = self.start - self.own_means[self.lowest]
+        # The start may have been scored by another engine, whose sums round differently.
+        unmoved = self.own_means[0]
+        if self.sweep.has_data and abs(unmoved - self.start) <= 1e-5 * abs(self.start):
+            gain = min(gain, unmoved - self.own_means[self.lowest])
+        return bool(gain > 2 * rounding(self.start, self.dtype))
+
+    def within(self, slack: float) -> np.ndarray:
+        """Whether each rate does as well as the best, to seed noise and this much more."""
+        with np.errstate(invalid="ignore"):
+            return self.means <= self.means[self.best] + self.noise + slack
+
+    def around_best(self, chosen: np.ndarray) -> slice:
+        return next(part for _, part in stretches(chosen) if part.start <= self.best < part.stop)
+
+    def words(self) -> np.ndarray:
+        good = self.within(self.slack) & self.made_progress
+        lowest_good = int(np.argmax(good)) if self.made_progress else len(good)
+        words = self.curves.words(self.best, lowest_good)
+        words[good] = "good"
+        if self.best != self.lowest:
+            words[self.lowest] = "erratic"
+        for place, merit in self.confirmed.items():  # some seeds do as well, and others do not
+            varies = merit.std() > 2 * self.samples.std() and merit.min() <= self.means[self.best]
+            if varies and not good[place]:
+                words[place] = "erratic"
+        return words
+
+    def is_at_a_cliff(self) -> bool:
+        above = np.flatnonzero(self.rates > self.rates[self.best])
+        if not len(above) or not self.made_progress:
+            return False
+        # Collapsed: some seed of the next rate up gave back over half of the gain.
+        worst = self.confirmed.get(above[0], self.merit[above[0]]).max()
+        collapsed = np.isfinite(worst) and worst > self.samples.max() + self.gain / 2
+        return bool(collapsed or (self.curves.status[above[0]] == Status.DIVERGED).any())

@@ -1,0 +1,113 @@
+"""What one run holds, and what the arrays of many mean."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdescent.core.layout import Layout
+from jaxdescent.core.state import STATUS_NAMES
+
+# The loss at each row of an array of params.
+Surface = Callable[[Any], Any]
+
+
+class Recipe(NamedTuple):
+    """What made a result. Its seeds are beside it."""
+
+    optimizer: str
+    batch_size: int | None
+    schedule: str | None
+    epochs: int | None
+    steps: int  # the budget
+    versions: str
+
+
+class Legend(NamedTuple):
+    """What the arrays of an `Outcome` mean."""
+
+    layout: Layout
+    score_names: tuple[str, ...]
+    history_steps: np.ndarray
+    evaluation_steps: np.ndarray
+    made_by: Recipe | None  # None in a file of format version 1
+    surface: Surface | None = None
+
+    def named(self, scores: Any) -> dict[str, Any]:
+        """The columns of the last axis. An evaluation on held-out rows has no "loss"."""
+        names = self.score_names[len(self.score_names) - scores.shape[-1] :]
+        return {name: scores[..., column] for column, name in enumerate(names)}
+
+    def mean_losses(self, sums: Any) -> Any:
+        return sums / np.diff(self.history_steps, prepend=0).astype(sums.dtype)
+
+
+def metrics_among(scores: dict[str, Any]) -> dict[str, Any]:
+    return {name: v for name, v in scores.items() if name not in ("loss", "validation_loss")}
+
+
+class History(NamedTuple):
+    """A run's course.
+
+    `loss[i]` is the mean training loss of the steps from `step[i]` up to `step[i + 1]`, and
+    `params` holds the params at each `step`, if they were recorded. The last entry of both is the
+    run's result. `validation_loss` and `metrics` were taken at `evaluation_step`.
+    """
+
+    step: Any
+    loss: Any
+    params: Any
+    evaluation_step: Any
+    validation_loss: Any
+    metrics: dict[str, Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class StatusCode:
+    """A status under a JAX transformation. Comparing it with a string gives an array."""
+
+    code: Any
+
+    def __eq__(self, name: object) -> Any:
+        return self.code == list(STATUS_NAMES).index(name)
+
+    def __ne__(self, name: object) -> Any:
+        return ~(self == name)
+
+    def __repr__(self) -> str:
+        traced = isinstance(self.code, jax.core.Tracer)
+        return "<traced>" if traced else str(STATUS_NAMES[np.asarray(self.code)])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RunRecord:
+    """The data of a `Run`."""
+
+    params: Any
+    state: Any
+    loss: Any
+    validation_loss: Any
+    metrics: dict[str, Any]
+    status: Any
+    steps: Any
+    learning_rate: Any  # None if the optimizer came built
+    history: History
+    settings: dict[str, Any]  # its other values: from `settings`, a grid or a table of trials
+    seed: int | None = field(metadata={"static": True})
+    engine: str = field(metadata={"static": True})
+    engine_reason: str = field(metadata={"static": True})
+    made_by: Recipe | None = field(metadata={"static": True})
+    surface: Surface | None = field(metadata={"static": True})  # for plots
+    fault: str = field(default="", metadata={"static": True})  # why no rate would have helped
+
+
+def to_device(array: np.ndarray) -> Any:
+    """A JAX array, unless that would narrow it: float64 that was saved while x64 was on."""
+    return (
+        jax.device_put(array)
+        if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        else array
+    )

@@ -1,0 +1,152 @@
+"""Which engine runs a job, how wide its tiles are, and why. Only shapes and operations count.
+
+The estimates need only be right to a factor of two or so. Their constants are those of one
+3 GHz core, and of a data-centre GPU.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from jaxdescent.backends.base import Engine
+from jaxdescent.backends.cpu import CpuEngine, this_processor
+from jaxdescent.backends.gpu import GpuEngine, shared_memory_limit
+from jaxdescent.backends.xla import XlaEngine
+from jaxdescent.core.cost import most_matrices
+from jaxdescent.core.errors import UnsupportedError
+from jaxdescent.core.timeline import ceil_div
+from jaxdescent.runtime.machine import Machine
+from jaxdescent.runtime.sizes import lane_bytes, pooled_lanes, step_cost, working_bytes
+from jaxdescent.trace.job import Job
+
+XLA_TILE_SECONDS = 4e-3  # of one step: a CPU tile any wider is no faster for each lane
+FUSED_PACK_BYTES = 2**26  # beyond this, a pack's step runs from main memory
+FUSED_OPERATIONS = 500  # a step with more must also repay the time it takes to compile
+COMPILE_SECONDS = 5e-3  # for each operation
+BRIEF_SECONDS = 0.05  # a job of few lanes that is this short cannot repay a second compilation
+# Each tile has a core to itself, so XLA must not split its operations over threads as well.
+_ONE_THREAD = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+
+
+class Tuning(NamedTuple):
+    """Of the XLA engine on a GPU. `benchmarks.gpu` times the alternatives."""
+
+    unroll: int = 1
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+GPU_TUNING = Tuning()
+
+
+def _even_width(job: Job, widest: int, workers: int, unit: int = 1) -> int:
+    """In `unit`s of lanes: the width, at most `widest`, that gives each worker as many tiles."""
+    units = ceil_div(pooled_lanes(job), unit)
+    turn = workers // math.gcd(workers, job.lanes // pooled_lanes(job))
+    return ceil_div(units, ceil_div(ceil_div(units, max(1, widest)), turn) * turn)
+
+
+def _lanes_that_fit(job: Job, machine: Machine) -> int:
+    sharers = max(machine.cores, len(machine.devices)) if machine.is_cpu else 1
+    return max(1, machine.memory // (3 * sharers * (lane_bytes(job) + working_bytes(job))))
+
+
+def _job_seconds(job: Job, engine: Engine, machine: Machine) -> float:
+    tiles = ceil_div(pooled_lanes(job), engine.width) * (job.lanes // pooled_lanes(job))
+    turns = ceil_div(tiles, machine.cores if machine.is_cpu else 1)
+    return turns * engine.width * engine.lane_seconds * job.timeline.steps
+
+
+def xla_engine(job: Job, machine: Machine) -> XlaEngine:
+    cost, devices = step_cost(job), machine.devices[: min(pooled_lanes(job), machine.widest)]
+    widest, workers = _lanes_that_fit(job, machine), 1
+    if machine.is_cpu:
+        seconds = (cost.flops + 8 * cost.convolution_flops) / 5e10 + cost.elements / 5e9
+        # Under vmap, convolutions become grouped ones, which are slow on the CPU.
+        widest = (
+            1 if cost.convolution_flops else min(widest, max(4, int(XLA_TILE_SECONDS / seconds)))
+        )
+        workers = ceil_div(machine.cores, len(devices))
+    else:
+        seconds = cost.flops / 1e13 + cost.elements / 5e11
+    width = _even_width(job, min(widest, machine.widest // len(devices)), workers, len(devices))
+    seconds += cost.operations * (5e-8 if machine.is_cpu else 1e-6) / width
+    # With no matmul, vectors can run across the lanes instead of along a short axis.
+    axis = -1 if machine.is_cpu and not cost.flops and cost.elements < 32 * cost.operations else 0
+    options = (_ONE_THREAD if job.lanes > width else ()) if machine.is_cpu else GPU_TUNING.options
+    # LAPACK on a batch holds one of XLA's threads while it waits for the others, so several such
+    # calls at once can wait for ever. One matrix at a time needs no other thread.
+    in_turn = machine.is_cpu and most_matrices(*job.program.functions) > 0
+    return XlaEngine(
+        devices, width, 0 if in_turn else axis, seconds / len(devices), options, in_turn=in_turn
+    )
+
+
+def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
+    cost, lanes, vector = step_cost(job), pooled_lanes(job), this_processor().vector_lanes
+    widest = min(_lanes_that_fit(job, machine), machine.widest)
+    pack = vector if lanes > 1 and widest >= vector else 1
+    if pack > 1 and job.timeline.batching.size and cost.flops < 8192:
+        # A tiny step mostly waits, for its rows and for its own results. More lanes share the wait.
+        while pack < 4 * vector and 2 * pack <= min(lanes, widest, job.lanes // machine.cores):
+            pack *= 2
+    seconds = (cost.flops / 1e10 + cost.elements / 1e10) * ceil_div(pack, vector) + 2e-8
+    seconds *= 1 + pack * (lane_bytes(job) + cost.peak_bytes) / 2**24  # as it outgrows the caches
+    # Several tiles for each core, so that there are some to drop when lanes stop.
+    packs = min(
+        ceil_div(job.lanes, 4 * machine.cores * pack), min(widest, 2**22 // lane_bytes(job)) // pack
+    )
+    return CpuEngine(pack, _even_width(job, packs, machine.cores, pack), seconds / pack)
+
+
+def _gpu_engine(job: Job, xla: XlaEngine) -> GpuEngine:
+    cost, capability = step_cost(job), getattr(xla.devices[0], "compute_capability", "")
+    if not capability.replace(".", "").isdigit() or "." not in capability:
+        raise UnsupportedError(f"on {xla.devices[0].device_kind}, which is not an NVIDIA GPU")
+    needed, limit = lane_bytes(job) + cost.peak_bytes, shared_memory_limit(capability)
+    if needed > limit:
+        raise UnsupportedError(f"a step that needs {needed:,} bytes, in {limit:,} of shared memory")
+    work = cost.flops // 2 + cost.elements
+    threads = 1 if needed <= 512 else min(256, max(32, 2 ** int(math.log2(work / 256))))
+    # Leave room for several blocks on a multiprocessor, where the step allows it.
+    shared_bytes = min(limit, max(2**14, needed * 3 // 2))
+    seconds = (work / threads * 2e-9 + 1e-6) / min(
+        xla.width, 128 * len(xla.devices) * limit // shared_bytes
+    )
+    return GpuEngine(
+        xla.devices, xla.device_width, 0, seconds, threads=threads, shared_bytes=shared_bytes
+    )
+
+
+def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
+    xla = xla_engine(job, machine)
+    if asked == "xla":
+        return xla, "it was asked for"
+    if not machine.is_cpu:
+        if asked == "fused":
+            return _gpu_engine(job, xla), "it was asked for"
+        return xla, "the fused kernel has not yet been proved on a GPU"
+    fused, cost = _cpu_engine(job, machine), step_cost(job)
+    if asked == "fused":
+        return fused, "it was asked for"
+    if len(machine.devices) > 1:
+        return xla, "the lanes are sharded over several devices"
+    if fused.pack * (lane_bytes(job) + cost.peak_bytes) > FUSED_PACK_BYTES:
+        return xla, "the model is too large to stay in the cache"
+    with_xla, with_fused = (_job_seconds(job, engine, machine) for engine in (xla, fused))
+    is_slow_to_build = cost.operations > FUSED_OPERATIONS
+    repays = with_xla - with_fused > cost.operations * COMPILE_SECONDS
+    if (is_slow_to_build and not repays) or (job.lanes < 8 and with_xla < BRIEF_SECONDS):
+        return xla, "the job is too short to repay building a kernel"
+    if with_fused > with_xla:
+        return xla, "there are too few lanes to fill the vectors of a model this large"
+    return fused, "the model is small enough for one kernel to beat separate operations"
+
+
+def start_engine(job: Job, engine: Engine, machine: Machine) -> Engine:
+    """The start is often one point. For a large model, a whole tile of it would be a waste."""
+    batch = job.timeline.batching.size or max(1, job.data.count)
+    tile_seconds = (
+        engine.lane_seconds * engine.width * (job.data.count + job.validation.count) / batch / 3
+    )
+    if machine.is_cpu and tile_seconds > 0.03 and not job.loss_axes and len(job.starts[0][0]) == 1:
+        return XlaEngine(machine.devices[:1], 1, 0, 0.0)
+    return engine

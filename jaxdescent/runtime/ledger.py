@@ -1,0 +1,107 @@
+"""The host's record of every lane of a job, filled in as the job runs."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jaxdescent.core.scan import Log
+from jaxdescent.core.state import RUNNING, Leaves
+from jaxdescent.runtime.sizes import start_bytes
+from jaxdescent.trace.job import Job, Outcome
+
+
+def refuse_if_too_large(job: Job, lanes: int, keep_all: bool, limit: int) -> None:
+    """Raise, before anything is allocated, if the results would not fit in `limit` bytes."""
+    timeline, (scores, evaluated) = job.timeline, job.score_counts
+    slots = len(timeline.history_steps)
+    history = job.score_dtype.itemsize * (slots + len(timeline.evaluation_steps) * evaluated)
+    remedies = {
+        "pass keep='best'": start_bytes(job) * keep_all,
+        "turn off record_params": start_bytes(job) * (slots + 1) * job.record_params,
+        "lower history_length": history,
+        "sweep fewer settings at a time": 64 + 16 * scores,
+    }
+    needed = lanes * sum(remedies.values())
+    if needed > limit:
+        size, budget = (tqdm.format_sizeof(n, "B") for n in (needed, limit))
+        raise MemoryError(
+            f"the results of {lanes:,} runs would take {size}, but the budget is {budget}; "
+            f"{max(remedies, key=remedies.__getitem__)}, or raise `memory`"
+        )
+
+
+class Ledger:
+    """Unless `keep_all`, params are held only for the best setting so far and the current wave."""
+
+    def __init__(self, job: Job, keep_all: bool):
+        self.job, self.keep_all = job, keep_all
+        lanes, timeline, dtype = job.lanes, job.timeline, job.score_dtype
+        scores, evaluated = job.score_counts
+        slots = len(timeline.history_steps)
+        everyone = np.arange(lanes)
+        self.seconds = 0.0  # spent on steps
+        self.engine, self.engine_reason, self.was_interrupted = "", "", False
+        self.done = np.zeros(lanes, bool)
+        self.outcome = Outcome(
+            status=np.full(lanes, RUNNING, np.int32),
+            steps=np.zeros(lanes, np.int32),
+            scores=np.full((lanes, scores), np.nan, dtype),
+            start_scores=np.full((lanes, scores), np.nan, dtype),
+            losses=np.zeros((lanes, slots), dtype),
+            evaluations=np.full((lanes, len(timeline.evaluation_steps), evaluated), np.nan, dtype),
+            path=[
+                np.repeat(start[:, None], slots + 1, axis=1)
+                for start in (job.start_of(everyone).params if job.record_params else [])
+            ],
+            kept=job.start_of(everyone if keep_all else everyone[:0])[:2],
+            kept_lanes=everyone if keep_all else everyone[:0],
+        )
+
+    def _rows(self, lanes: np.ndarray) -> np.ndarray:
+        return lanes if self.keep_all else np.searchsorted(self.outcome.kept_lanes, lanes)
+
+    def kept(self, lanes: np.ndarray) -> tuple[Leaves, Leaves]:
+        rows = self._rows(lanes)
+        return jax.tree.map(lambda leaf: leaf[rows], self.outcome.kept)
+
+    def _hold(self, lanes: np.ndarray) -> None:
+        """Hold params for just these lanes. Those not held before are at their start."""
+        stay = np.intersect1d(lanes, self.outcome.kept_lanes)
+        kept, rows = self.job.start_of(lanes)[:2], np.searchsorted(lanes, stay)
+        for new, old in zip(*map(jax.tree.leaves, (kept, self.kept(stay))), strict=True):
+            new[rows] = old
+        self.outcome = self.outcome._replace(kept=kept, kept_lanes=lanes)
+
+    def open_wave(self, lanes: np.ndarray) -> None:
+        self.outcome.losses[lanes] = 0
+        self.outcome.status[lanes] = RUNNING
+        if not self.keep_all:
+            self._hold(np.union1d(self.outcome.kept_lanes, lanes))
+
+    def close_wave(self, lanes: np.ndarray, status: np.ndarray, scores: np.ndarray) -> None:
+        self.outcome.status[lanes], self.outcome.scores[lanes] = status, scores
+        self.done[lanes] = True
+        if not self.keep_all:
+            held = self.outcome.kept_lanes.reshape(-1, len(self.job.seeds))
+            merit = self.job.ranking.of(self.outcome.scores[held], self.outcome.status[held])
+            self._hold(held[np.argmin(merit.mean(axis=1))])
+
+    def write_log(self, lanes: np.ndarray, rows: np.ndarray, log: Log, segments: Any) -> None:
+        """Enter `rows` of a tile's log, which are these `lanes`, for a chunk of `segments`."""
+        first, last = segments.slot[[0, -1]]
+        count = last + 1 - first
+        self.outcome.losses[lanes, first : last + 1] += log.loss[rows, :count]
+        for path, params in zip(self.outcome.path, log.params, strict=True):
+            path[lanes, first + 1 : last + 2] = params[rows, :count]
+        evaluated = np.unique(segments.evaluation_slot[segments.evaluation == 1])
+        for column, scores in enumerate(log.scores):
+            entries = scores[rows[:, None], evaluated - segments.evaluation_slot[0]]
+            self.outcome.evaluations[lanes[:, None], evaluated, column] = entries
+
+    def write_result(self, lanes: np.ndarray, status: Any, steps: Any, kept: Any) -> None:
+        self.outcome.status[lanes], self.outcome.steps[lanes] = status, steps
+        rows = self._rows(lanes)
+        for stored, new in zip(*map(jax.tree.leaves, (self.outcome.kept, kept)), strict=True):
+            stored[rows] = new

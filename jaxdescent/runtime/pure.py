@@ -1,0 +1,77 @@
+"""A whole run as one differentiable scan, for calls under `jit`, `vmap` or `grad`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdescent.core.ending import blew_up, conclude
+from jaxdescent.core.program import TileInputs, score
+from jaxdescent.core.scan import Chunk, ChunkShape, Log, alone, empty_log, run_segment
+from jaxdescent.core.state import Lane, Point, first_lane
+from jaxdescent.core.timeline import Segments
+from jaxdescent.trace.job import Job, Outcome
+
+
+def run_pure(job: Job) -> Outcome:
+    """The outcome of a job of one lane, with no axis of lanes."""
+    timeline, program = job.timeline, job.program
+    seed = jnp.asarray(job.seeds[0]).astype(jnp.uint32)
+    data, validation = jax.tree.map(jnp.asarray, (job.data.whole(), job.validation.whole()))
+    shared = TileInputs(program, data, validation, seed)
+    start = jax.tree.map(jnp.asarray, job.first_start)
+    # The start's scores only decide where to stop. A loss may have no derivative there.
+    start_scores = jnp.stack(score(*jax.lax.stop_gradient((shared, start))))
+    lane = first_lane(start, program.init(start), program.to_beat(jnp, start_scores))
+    table = timeline.segments(0, timeline.steps)
+    form = ChunkShape(
+        timeline.batching.tail,
+        bool(timeline.check_every),
+        len(timeline.history_steps),
+        len(timeline.evaluation_steps),
+        job.record_params,
+    )
+
+    def repeat(name: str, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+        # Reverse mode needs fixed trip counts: run to the largest, and skip what is past the end.
+        counts = getattr(table, name)
+
+        def masked(carry: Any, i: Any) -> tuple[Any, None]:
+            if counts.min() == counts.max():
+                return body(i, carry), None
+            return jax.lax.cond(i < count, body, lambda _, same: same, i, carry), None
+
+        return jax.lax.scan(masked, carry, np.arange(counts.max(), dtype=np.int32))[0]
+
+    def one_segment(carry: tuple[Lane, Log], segment: Segments) -> tuple[Any, None]:
+        ticks = job.clock.ticks(seed, segment.begin, int((table.full + table.tail).max()))
+        return run_segment(
+            alone, repeat, *carry, shared, Chunk(1, segment, ticks, None, form)
+        ), None
+
+    (lane, log), _ = jax.lax.scan(one_segment, (lane, empty_log(shared, lane, form)), table)
+    scores = jnp.stack(score(shared, Point(*lane.kept, start.hyper)))
+    before = start_scores[0]
+    if start.state:
+        before = score(*jax.lax.stop_gradient((shared, start._replace(state=lane.kept[1]))))[0]
+        before = jnp.where(jnp.isfinite(before), before, start_scores[0])
+    ends = timeline.history_steps
+    blown = blew_up(jnp, before, scores[0], log.loss, ends, lane.status, lane.steps)
+    status, scores = conclude(jnp, lane.status, scores, blown, job.loss_count)
+    return Outcome(
+        status=status,
+        steps=lane.steps,
+        scores=scores,
+        start_scores=start_scores,
+        losses=log.loss,
+        evaluations=jnp.stack(log.scores, -1)
+        if log.scores
+        else jnp.zeros((0, job.score_counts[1])),
+        path=[
+            jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)
+        ],
+        kept=lane.kept,
+        kept_lanes=None,
+    )

@@ -1,0 +1,52 @@
+"""The memory and work that a job's lanes need."""
+
+import math
+from typing import Any
+
+import jax
+
+from jaxdescent.core.blocks import Blocks
+from jaxdescent.core.cost import Cost, cost_of
+from jaxdescent.core.traced import Traced
+from jaxdescent.trace.job import Job
+
+
+def nbytes(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def start_bytes(job: Job) -> int:
+    """The size of one lane's params and state."""
+    return sum(nbytes(leaf) // len(leaf) for leaf in jax.tree.leaves(job.starts))
+
+
+def lane_bytes(job: Job) -> int:
+    return 2 * start_bytes(job) + nbytes(job.program.init.outputs) + 32
+
+
+def _cost(function: Traced, blocks: Blocks | None) -> Cost:
+    return (blocks and blocks.cost) or cost_of(function)
+
+
+def step_cost(job: Job) -> Cost:
+    program = job.program
+    gradient, update = _cost(program.gradient, program.gradient_blocks), cost_of(program.update)
+    work = (a + b for a, b in zip(gradient[:-1], update[:-1], strict=True))
+    return Cost(*work, peak_bytes=max(gradient.peak_bytes, update.peak_bytes))  # type: ignore[misc]
+
+
+def working_bytes(job: Job) -> int:
+    """The most that one lane needs beyond its own state, in a step or an evaluation."""
+    program = job.program
+    measures = [m for m in (program.on_data, program.on_validation) if m]
+    peaks = [step_cost(job).peak_bytes, *(_cost(m.traced, m.blocks).peak_bytes for m in measures)]
+    if program.tol is not None:
+        blocks = program.tol_blocks
+        is_known = blocks is not None and blocks.cost is not None
+        peaks.append(_cost(program.on_data.traced, blocks).peak_bytes * (1 if is_known else 3))
+    return max(peaks)
+
+
+def pooled_lanes(job: Job) -> int:
+    """How many lanes share a clock, and so may share a tile."""
+    return job.lanes // len(job.seeds) if job.clock.depends_on_seed else job.lanes

@@ -1,0 +1,259 @@
+"""Takes one wave, the lanes that are in memory together, from its first step to its last."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from jaxdescent.core.ending import blew_up, conclude
+from jaxdescent.core.program import TileInputs
+from jaxdescent.core.scan import advance
+from jaxdescent.core.state import RUNNING, Lane, Point, Status
+from jaxdescent.core.timeline import Segments, ceil_div
+from jaxdescent.runtime.chunks import Chunks
+from jaxdescent.runtime.ledger import Ledger
+from jaxdescent.runtime.plan import Plan
+from jaxdescent.runtime.scoring import Scorer
+from jaxdescent.runtime.tiles import (
+    Tile,
+    concatenate,
+    cut,
+    first_lanes,
+    lane_shapes,
+    pack,
+    padded,
+    take,
+)
+from jaxdescent.runtime.verify import Trial
+from jaxdescent.runtime.workers import Workers, ctrl_c_deferred
+from jaxdescent.trace.cache import cached, wait_for_compilers
+from jaxdescent.trace.job import Job
+
+
+class Waves:
+    def __init__(self, job: Job, plan: Plan, shared: TileInputs, ledger: Ledger, workers: Workers):
+        self.job, self.plan, self.ledger, self.workers = job, plan, ledger, workers
+        self.engine, self.shared = plan.engine, plan.engine.share(shared)
+        self.chunks = Chunks(job, plan)
+        # Each program compiles in the background while the next is lowered.
+        self._kernels: dict[Any, Any] = {}
+        segments = job.timeline.segments(*next(self.chunks.spans(0)))
+        kernel = self._kernel(segments)
+        self.scorer = Scorer(job, self.engine, self.shared, workers)
+        self.start_scorer = Scorer(job, plan.start_engine, self.shared, workers)
+        self._first_lanes = first_lanes(job, self.engine.width)
+
+        def verify() -> bool:
+            trial = Trial(job, self.engine, self.shared, self.chunks)
+            return trial.check(kernel, self.scorer.kernel)
+
+        if self.engine.name == "fused":
+            cached((Trial, kernel, self.scorer.kernel), (), verify)
+        wait_for_compilers()
+        self._seeds = [self.engine.share(np.asarray(seed)) for seed in job.seeds[: self._clocks]]
+        self.lanes, self.step = np.zeros(0, int), 0  # no lanes between two waves
+        self.tiles: list[Tile] = []
+        self.is_whole = True  # False while lanes are being moved, when nothing may be saved
+
+    @property
+    def _clocks(self) -> int:
+        return len(self.job.seeds) if self.job.clock.depends_on_seed else 1
+
+    def _kernel(self, segments: Segments) -> Any:
+        form = self.chunks.shape_for(segments)
+        if form not in self._kernels:
+            inputs = self.shared, self.chunks.shapes(segments)
+            self._kernels[form] = self.engine.compile(advance, lane_shapes(self.job), inputs)
+        return self._kernels[form]
+
+    @contextmanager
+    def _changing(self) -> Iterator[threading.Event]:
+        """A change that Ctrl-C does not cut short."""
+        with ctrl_c_deferred() as pressed:
+            self.is_whole = False
+            yield pressed
+            self.is_whole = True
+
+    def begin(self, lanes: np.ndarray) -> None:
+        def new_tile(part: tuple[int, np.ndarray]) -> Tile:
+            own = lanes[part[1]]
+            filled = padded(own, self.engine.width)
+            state = self._first_lanes(filled, self.ledger.outcome.start_scores[filled])
+            return Tile(part[0], own, self.engine.load(state), np.ones(len(own), bool), 0)
+
+        parts = cut(self.job, lanes, self.engine.width, self.job.clock.depends_on_seed)
+        tiles = self.workers.map(new_tile, parts)
+        with self._changing():
+            self.ledger.open_wave(lanes)
+            self.lanes, self.step, self.tiles = lanes, 0, tiles
+
+    def resume(
+        self, lanes: np.ndarray, step: int, live: np.ndarray, steps: np.ndarray, state: Lane | None
+    ) -> None:
+        """The `live` lanes have taken `steps`: all at least `step`."""
+        self.lanes, self.step = lanes, step
+        self.tiles = [
+            tile
+            for taken in np.unique(steps).tolist()
+            for tile in pack(
+                self.job, self.engine, live[steps == taken], take(state, steps == taken), taken
+            )
+        ]
+
+    def live_state(self) -> tuple[np.ndarray, np.ndarray, Lane]:
+        """The running lanes, their steps and their state on the host. The ledger has the rest."""
+        lanes, state = self._drain(self.tiles)
+        return lanes, np.concatenate([np.full(t.live.sum(), t.step) for t in self.tiles]), state
+
+    def _read_log(self, tile: Tile) -> None:
+        if tile.unread is not None:
+            (log, segments), tile.unread = tile.unread, None
+            log, rows = self.engine.unload(log), np.flatnonzero(tile.live)
+            with np.errstate(all="ignore"):
+                self.ledger.write_log(tile.lanes[rows], rows, log, segments)
+            tile.live &= log.status[: len(tile.lanes), 0] == RUNNING
+
+    def _write_results(self, tile: Tile) -> None:
+        self._read_log(tile)
+        results = tile.on_host(self.engine, lambda lane: (lane.status, lane.steps, lane.kept))
+        self.ledger.write_result(tile.lanes, *results)
+
+    def write_results(self) -> None:
+        for tile in self.tiles:
+            self._write_results(tile)
+
+    def _drain(self, tiles: list[Tile]) -> tuple[np.ndarray, Lane]:
+        for tile in tiles:
+            self._write_results(tile)
+        lanes = np.concatenate([tile.lanes[tile.live] for tile in tiles])
+        return lanes, concatenate([take(tile.on_host(self.engine), tile.live) for tile in tiles])
+
+    def _repack(self, always: bool = False) -> None:
+        """Drop stopped lanes wherever that saves a tile, or `always`."""
+        groups: dict[int, list[Tile]] = {}
+        for tile in self.tiles:
+            groups.setdefault(tile.group, []).append(tile)
+        tiles = []
+        for group in groups.values():
+            full = [tile for tile in group if tile.live.sum() == self.engine.width]
+            loose = [tile for tile in group if tile.live.sum() < self.engine.width]
+            needed = ceil_div(sum(int(tile.live.sum()) for tile in loose), self.engine.width)
+            if loose and (always or needed < len(loose)):
+                loose = pack(self.job, self.engine, *self._drain(loose), self.step)
+            tiles += full + loose
+        self.tiles = tiles
+
+    def _prune(self) -> None:
+        """Stop the worse half of the settings that still have a running lane."""
+        self.write_results()
+        outcome, seeds = self.ledger.outcome, len(self.job.seeds)
+        settings = self.lanes.reshape(-1, seeds)
+        settings = settings[(outcome.status[settings] == RUNNING).any(axis=1)]
+        scores = self._kept_scores(settings.reshape(-1)).reshape(*settings.shape, -1)
+        merit = self.job.ranking.of(scores, outcome.status[settings]).mean(axis=1)
+        losers = settings[np.argsort(merit, kind="stable")[ceil_div(len(settings), 2) :]]
+        losers = losers[outcome.status[losers] == RUNNING]
+        for tile in self.tiles:
+            tile.live &= ~np.isin(tile.lanes, losers)
+        self._repack(always=True)
+        outcome.status[losers] = Status.PRUNED
+
+    def _prepare(self, span: tuple[int, int]) -> tuple[Segments, Any, dict[int, Future[Any]]]:
+        segments = self.job.timeline.segments(*span)
+        return (
+            segments,
+            self._kernel(segments),
+            {
+                group: self.workers.submit(self.chunks.build, self.job.seeds[group], segments)
+                for group in {tile.group for tile in self.tiles}
+            },
+        )
+
+    def _advance(self, tile: Tile, kernel: Any, chunk: Future[Any], segments: Segments) -> None:
+        shared = self.shared._replace(seed=self._seeds[tile.group])
+        tile.state, log = kernel(tile.state, (shared, chunk.result()))
+        self._read_log(tile)  # the chunk before, so that an accelerator always has one queued
+        tile.unread = log, segments
+        tile.step = int(segments.begin[-1] + segments.full[-1] + segments.tail[-1])
+        if not self.plan.on_accelerator:
+            self._read_log(tile)
+
+    def _run_chunk(self, stop: int, ready: Any, following: tuple[int, int] | None) -> Any:
+        """Take every tile to `stop`, and meanwhile prepare the span that follows."""
+        (segments, kernel, chunks), began = ready, time.perf_counter()
+
+        def advance_unless_pressed(tile: Tile) -> None:
+            if not pressed.is_set():
+                self._advance(tile, kernel, chunks[tile.group], segments)
+
+        with self._changing() as pressed:
+            with self.workers.together() as submit:
+                for tile in self.tiles:
+                    if tile.step < stop:
+                        submit(advance_unless_pressed, tile)
+                ready = following and self._prepare(following)
+            self.ledger.seconds += time.perf_counter() - began
+            if all(tile.step >= stop for tile in self.tiles):
+                self.step = stop
+                if stop in self.job.timeline.rungs:
+                    self._prune()
+                elif following and all(tile.step == stop for tile in self.tiles):
+                    self._repack()
+        return ready
+
+    def run(self, after_chunk: Callable[[], None]) -> None:
+        spans = self.chunks.spans(self.step, max((tile.step for tile in self.tiles), default=0))
+        span = next(spans, None)
+        ready = span and self._prepare(span)
+        while span and self.tiles:
+            stop, span = span[1], next(spans, None)
+            ready = self._run_chunk(stop, ready, span)
+            after_chunk()
+        with self._changing():
+            self.write_results()
+            self.tiles = []
+
+    def _kept_scores(self, lanes: np.ndarray) -> np.ndarray:
+        def points(some: np.ndarray) -> Point:
+            settings = some // len(self.job.seeds)
+            return Point(*self.ledger.kept(some), take(self.job.hyper, settings))
+
+        scores = np.full((len(lanes), self.job.score_counts[0]), np.nan, self.job.score_dtype)
+        sound = self.ledger.outcome.status[lanes] != Status.DIVERGED
+        scores[sound] = self.scorer.scores(lanes[sound], points)
+        return scores
+
+    def _start_under_final_state(self, lanes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """What the lanes' starts score. A loss may rise just because its state moves on."""
+        job, before = self.job, self.ledger.outcome.start_scores[lanes]
+        column, sign = job.ranking.column, job.ranking.sign
+        gained = (scores[:, 0] < before[:, 0]) & (
+            sign * scores[:, column] < sign * before[:, column]
+        )
+        doubtful = np.flatnonzero(~gained & np.isfinite(scores[:, 0]))
+        if job.starts[1] and len(doubtful):
+
+            def points(some: np.ndarray) -> Point:
+                return job.start_of(some)._replace(state=self.ledger.kept(some)[1])
+
+            again = self.scorer.scores(lanes[doubtful], points)
+            before[doubtful] = np.where(np.isfinite(again), again, before[doubtful])
+        return before
+
+    def finish(self) -> None:
+        outcome, lanes, ends = self.ledger.outcome, self.lanes, self.job.timeline.history_steps
+        scores, status = self._kept_scores(lanes), outcome.status[lanes]
+        before = self._start_under_final_state(lanes, scores)
+        blown = scores[:, 0] > before[:, 0]
+        above = lanes[blown]
+        with np.errstate(all="ignore"):
+            course = outcome.losses[above], ends, status[blown], outcome.steps[above]
+            blown[blown] = blew_up(np, before[blown, 0], scores[blown, 0], *course)
+        with self._changing():
+            outcome.start_scores[lanes] = before
+            self.ledger.close_wave(lanes, *conclude(np, status, scores, blown, self.job.loss_count))
+            self.lanes = lanes[:0]

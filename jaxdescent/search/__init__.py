@@ -1,0 +1,1 @@
+"""Tables of trials: a grid, the rounds of a search, and the variants of a comparison."""

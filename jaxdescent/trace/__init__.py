@@ -1,0 +1,1 @@
+"""The caller's models, functions and data, as arrays and traced programs."""

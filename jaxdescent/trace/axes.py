@@ -1,0 +1,96 @@
+"""Reads from the traced programs what they do with each setting."""
+
+import functools
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdescent.core.flat import Flat, arguments_read, flatten
+from jaxdescent.core.rows import flattened_column
+from jaxdescent.core.traced import Traced, trace
+from jaxdescent.trace.job import Job
+
+# How large a result can be, from how large its integer operands can.
+_BOUNDS: dict[str, Any] = {"add": sum, "sub": sum, "mul": math.prod} | dict.fromkeys(
+    ("abs", "convert_element_type", "div", "max", "min", "neg", "rem", "select_n", "sign"), max
+)
+_EXACT = {"eq", "ne", "lt", "le", "gt", "ge", "convert_element_type"}
+
+
+def are_integers(values: list[Any]) -> bool:
+    return all(isinstance(value, numbers.Integral) for value in values)
+
+
+def fits_in_lanes(values: list[Any], dtype: Any) -> bool:
+    """Whether lanes can carry these values as floats of this type."""
+    if isinstance(values[0], jax.core.Tracer):
+        return not values[0].shape and jnp.issubdtype(values[0].dtype, jnp.floating)
+    if not all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values):
+        return False
+    whole = [value for value in values if isinstance(value, numbers.Integral)]
+    if any(abs(int(value)) > 2 ** (jnp.finfo(dtype).nmant + 1) for value in whole):
+        return False
+    return flattened_column(np.array(values, float), dtype) is None
+
+
+def _taking_points(job: Job) -> list[Traced]:
+    return [
+        function for function in job.program.functions if function is not job.program.to_evaluate
+    ]
+
+
+def _place(job: Job, name: str) -> int:
+    """Of a traced axis, among the leaves of a point."""
+    return sum(map(len, job.starts)) + 1 + job.objective.axes.traced.index(name)
+
+
+def _stays_exact(flat: Flat, carried: int, largest: int) -> bool:
+    bounds: dict[int, float] = {
+        n: abs(int(v)) for n, v in flat.uniform.items() if v.dtype.kind in "iu"
+    }
+    derived: set[int] = set()  # the integers that come from the one `carried` as a float
+    for eqn, inputs, outputs in flat.operations:
+        kind, is_derived = eqn.primitive.name, carried in inputs or derived.intersection(inputs)
+        dtype = flat.types[outputs[0]].dtype if len(outputs) == 1 else bool
+        if not jnp.issubdtype(dtype, jnp.integer):
+            if is_derived and kind not in _EXACT:
+                return False
+            continue
+        sizes = [bounds.get(number, math.inf) for number in inputs[kind == "select_n" :]]
+        size = _BOUNDS[kind](sizes) if kind in _BOUNDS else math.inf
+        size = sizes[0] ** eqn.params["y"] if kind == "integer_pow" else size
+        bounds[outputs[0]] = largest if carried in inputs else size
+        if is_derived:
+            derived.add(outputs[0])
+            if not bounds[outputs[0]] <= jnp.iinfo(dtype).max:
+                return False
+    return True
+
+
+def keeps_integers_exact(job: Job, name: str, largest: int) -> bool:
+    """Whether a traced integer gives what Python's would: no overflow, and no `10 ** -k`."""
+    for jaxpr in (function.codes[0].jaxpr for function in _taking_points(job)):
+        flat = flatten(jaxpr)
+        if not _stays_exact(flat, flat.inputs[len(jaxpr.constvars) + _place(job, name)], largest):
+            return False
+    return True
+
+
+def functions_of(job: Job, in_evaluation: bool) -> list[Traced]:
+    """All of its programs that take a point, or just the loss in evaluation."""
+    if not in_evaluation:
+        return _taking_points(job)
+    measure, blocks = job.program.on_data.traced, job.program.on_data.blocks
+    if len(measure.outputs) > 1:
+        rows = job.data.shapes(blocks.size if blocks and blocks.averaged else job.data.count)
+        function = functools.partial(job.objective.measure, metrics=False)
+        measure = trace(function, job.first_start, rows, job.objective.key_shape)
+    return [measure]
+
+
+def reads_traced(job: Job, name: str, in_evaluation: bool) -> bool:
+    return any(arguments_read(f)[_place(job, name)] for f in functions_of(job, in_evaluation))

@@ -1,0 +1,84 @@
+"""Compiled programs, kept by what they compute."""
+
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+import jax
+from cachetools import LRUCache
+
+from jaxdescent.core.errors import UnsupportedError
+from jaxdescent.core.traced import shape_of
+
+T = TypeVar("T")
+MOST_PROGRAMS = 128
+PROGRAMS: LRUCache[Hashable, Any] = LRUCache(MOST_PROGRAMS)
+_pending: set[Future[Any]] = set()
+_compilers = ThreadPoolExecutor(4, "jaxdescent-compile")
+_lock = threading.Lock()
+
+
+def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
+    """`build()`, unless `what` was built before for arguments of this structure and shape."""
+    leaves, tree = jax.tree.flatten(args)
+    # The structure's text holds the digest of each traced function, without keeping it alive.
+    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    key = what, str(tree), shapes, jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    with _lock:
+        found = PROGRAMS.get(key)
+    if found is None:
+        try:
+            found = build()
+        except UnsupportedError as error:  # finding that out again would cost as much
+            found = UnsupportedError(*error.args)
+        with _lock:
+            PROGRAMS[key] = found
+    if isinstance(found, UnsupportedError):
+        raise UnsupportedError(*found.args)
+    return found
+
+
+def in_background(compiler: Callable[..., T], *args: Any) -> Future[T]:
+    future = _compilers.submit(compiler, *args)
+    _pending.add(future)
+    future.add_done_callback(_pending.discard)
+    return future
+
+
+def wait_for_compilers() -> None:
+    """Ctrl-C can end this wait. It could not end a worker's."""
+    wait(_pending.copy())
+
+
+def lower_flat(function: Callable[..., Any], args: Any, **jit_options: Any) -> tuple[Any, Any]:
+    """Lower `function(*args)` over one flat list for each argument; also its result's structure."""
+    trees = [jax.tree.structure(arg) for arg in args]
+    result_tree = []
+
+    def flat(*lists: list[Any]) -> list[Any]:
+        result = function(*(tree.unflatten(part) for tree, part in zip(trees, lists, strict=True)))
+        result_tree.append(jax.tree.structure(result))
+        return jax.tree.leaves(result)
+
+    lists = [jax.tree.leaves(arg) for arg in shape_of(args)]
+    # The caller's code was traced under the caller's rules; ours is written for the usual ones.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return jax.jit(flat, **jit_options).lower(*lists), result_tree[0]
+
+
+def compile_in_background(
+    function: Callable[..., Any], args: Any, options: Any = None, **jit_options: Any
+) -> Callable[..., Any]:
+    """Start compiling `function` for the shapes of `args`. The first call waits for it."""
+    lowered, result_tree = lower_flat(function, args, **jit_options)
+    executable = in_background(lowered.compile, options)
+    return lambda *args: result_tree.unflatten(executable.result()(*map(jax.tree.leaves, args)))
+
+
+def compiled(function: Callable[..., Any], *args: Any, **static: Hashable) -> Callable[..., Any]:
+    """One of our own functions, compiled for the shapes of `args`."""
+    what = function, tuple(static.items()), jax.config.jax_default_device  # type: ignore[attr-defined]
+    return cached(
+        what, args, lambda: compile_in_background(lambda *a: function(*a, **static), args)
+    )

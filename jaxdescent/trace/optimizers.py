@@ -1,0 +1,238 @@
+"""Reads the `optimizer` argument, and traces the optimizer's part of a step."""
+
+import dataclasses
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdescent.core.descent import apply_optimizer, evaluation_params, states_of_type
+from jaxdescent.core.keys import from_bits, key_impl, raw_bits
+from jaxdescent.core.state import Leaves, Point
+from jaxdescent.core.traced import Traced, is_transformed, trace, trace_each
+from jaxdescent.methods.rules import RULES, Optimizer, adam, adamw
+from jaxdescent.trace.cache import cached
+from jaxdescent.trace.checks import non_negative, one_of
+from jaxdescent.trace.objective import Objective, keywords
+
+# These close over nothing and never call the loss, so tracing them again would show nothing new.
+_UNCHANGING = [*RULES.values(), *(getattr(optax, name, None) for name in RULES)]
+
+
+class NeedsNumberError(TypeError):
+    """The optimizer failed on a traced rate. It may yet take a plain number."""
+
+
+def _is_built(optimizer: Any) -> bool:
+    return hasattr(optimizer, "init") and hasattr(optimizer, "update")
+
+
+@dataclass(frozen=True)
+class Factory:
+    """Makes the optimizer for a rate. For one that came built, the rate scales its updates."""
+
+    source: Any
+    axes: frozenset[str] = frozenset()  # the settings that it takes
+    number: float | None = None  # the rate, where it must be known; lanes then scale the updates
+    has_own_rate: bool = False  # it is given none, and lanes scale the updates
+
+    @property
+    def is_built(self) -> bool:
+        return _is_built(self.source)
+
+    def at(self, number: float) -> "Factory":
+        return dataclasses.replace(self, number=number)
+
+    def names(self) -> set[str]:
+        return set() if self.is_built else keywords(self.source, 1) - {"learning_rate"}
+
+    def takes_any_name(self) -> bool:
+        if self.is_built:
+            return False
+        parameters = inspect.signature(self.source).parameters.values()
+        return any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def __call__(self, rate: Any, values: dict[str, Any]) -> Optimizer:
+        if self.is_built:
+            return optax.chain(self.source, optax.scale(rate))
+        named = {name: values[name] for name in self.axes}
+        given = rate if self.number is None else self.number
+        if self.has_own_rate:
+            optimizer = self.source(**named)
+        elif "learning_rate" in keywords(self.source, 0):
+            optimizer = self.source(learning_rate=given, **named)
+        else:
+            optimizer = self.source(given, **named)
+        if not _is_built(optimizer):
+            raise TypeError(
+                f"optimizer returned a {type(optimizer).__name__}; give a function from a "
+                "learning rate to an optax.GradientTransformation"
+            )
+        is_scaled = self.has_own_rate or self.number is not None
+        return optax.chain(optimizer, optax.scale(rate)) if is_scaled else optimizer
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    return _unwrapped(optimizer.func) if isinstance(optimizer, functools.partial) else optimizer
+
+
+def name_of(optimizer: Any) -> str:
+    """As people would write it. Some of optax's factories are partials, which have no name."""
+    if isinstance(optimizer, functools.partial):
+        listed = (n for m in (optax, optax.contrib) for n, f in vars(m).items() if f is optimizer)
+        settings = ", ".join(
+            f"{name}={getattr(value, '__name__', value)}"
+            for name, value in optimizer.keywords.items()
+        )
+        return next(listed, f"{name_of(optimizer.func)}({settings})")
+    return "built" if _is_built(optimizer) else getattr(optimizer, "__name__", str(optimizer))
+
+
+def _refuse_parts(factory: Any) -> None:
+    """optax's wrappers and bare transformations take no rate: they would climb, or misread it."""
+    function = _unwrapped(factory)
+    is_from_optax = inspect.isroutine(function) or inspect.isclass(function)
+    is_from_optax = is_from_optax and (function.__module__ or "").startswith("optax")
+    names = inspect.signature(factory).parameters
+    if is_from_optax and not any("learning_rate" in name or name == "lr" for name in names):
+        raise TypeError(
+            f"optimizer is optax's {name_of(factory)}, which takes no learning rate; build it "
+            "into a function of the rate, such as "
+            "lambda rate: optax.chain(optax.scale_by_adam(), optax.sgd(rate))"
+        )
+
+
+def read_optimizer(optimizer: Any) -> Factory:
+    if isinstance(optimizer, str):
+        hint = ", or a factory such as optax.lion"
+        return Factory(RULES[one_of("optimizer", optimizer.lower(), RULES, hint)])
+    if not (callable(optimizer) or _is_built(optimizer)):
+        raise TypeError(f"optimizer is {optimizer!r}; give a factory such as jd.adam or optax.lion")
+    if not _is_built(optimizer):
+        _refuse_parts(optimizer)
+    return Factory(optimizer)
+
+
+def read_single(optimizer: Any, learning_rate: Any) -> tuple[Factory, Any]:
+    """The factory and rate of a single run."""
+    factory = read_optimizer(optimizer)
+    if learning_rate is not None:
+        if factory.is_built:
+            raise ValueError(
+                f"learning_rate is {learning_rate!r} but optimizer is already built with its own; "
+                "leave learning_rate out, or pass the factory, as in optimizer=optax.adam"
+            )
+        return factory, non_negative("learning_rate", learning_rate, 0)
+    if factory.source in (adam, adamw):
+        return factory, non_negative("learning_rate", 1e-3, 0)
+    if _unwrapped(factory.source) in (optax.adadelta, optax.scale_by_learning_rate):
+        # Left without a rate, these do not turn the gradient round.
+        rate = inspect.signature(factory.source).parameters["learning_rate"].default
+        return factory, non_negative("learning_rate", 1.0 if rate is None else rate, 0)
+    if not factory.is_built:
+        try:
+            inspect.signature(factory.source).bind()
+        except TypeError:
+            raise ValueError("learning_rate is missing; give one, or let jd.tune find it") from None
+        factory = Factory(factory.source, has_own_rate=True)
+    return factory, non_negative("learning_rate", 1.0, 0)
+
+
+# `Program`'s init, update and to_evaluate, and whether the update calls the loss.
+Parts = tuple[Traced, Traced, Traced | None, bool]
+
+
+class _NeedsLoss(Exception):  # noqa: N818
+    """The optimizer called the loss, so its update must be traced with a batch."""
+
+
+def trace_optimizer(
+    factory: Factory, objective: Objective, point: Point, factor: Any, loss_inputs: list[Any]
+) -> Parts:
+    """`loss_inputs` holds a (batch, key) for each shape of batch."""
+    build = functools.partial(_trace_optimizer, factory, objective, point, factor, loss_inputs)
+    try:
+        if factory.source not in _UNCHANGING or objective.axes.fixed or is_transformed():
+            return build()
+        what = factory, objective.axes.traced, objective.axes.integers
+        return cached(what, (objective.layout.trained_tree(point.params), point, factor), build)
+    except Exception as error:
+        if factory.is_built or factory.has_own_rate or factory.number is not None:
+            raise
+        raise NeedsNumberError from error
+
+
+def _trace_optimizer(
+    factory: Factory, objective: Objective, point: Point, factor: Any, loss_inputs: list[Any]
+) -> Parts:
+    layout, seen = objective.layout, dict[str, Any]()
+
+    def init(point: Point) -> Leaves:
+        optimizer = factory(point.hyper[0], objective.axes.values(point.hyper))
+        state = optimizer.init(layout.trained_tree(point.params))
+        if states_of_type(state, optax.contrib.DifferentiallyPrivateAggregateState):
+            raise ValueError(
+                "optimizer needs a gradient for each row, and jaxdescent takes one for each "
+                "batch; use an optimizer without differential privacy"
+            )
+        if states_of_type(state, optax.LookaheadState):
+            raise ValueError(
+                "optimizer is optax.lookahead, which needs two copies of the params, and "
+                "jaxdescent holds one; use its inner optimizer, or optax.contrib.schedule_free"
+            )
+        leaves, seen["tree"] = jax.tree.flatten(state)
+        seen["keys"] = list(map(key_impl, leaves))
+        seen["evaluates_elsewhere"] = states_of_type(state, optax.contrib.ScheduleFreeState) != []
+        return like_steady(leaves)
+
+    def like_steady(leaves: Leaves) -> Leaves:
+        arrays = [jnp.asarray(raw_bits(leaf)) for leaf in leaves]
+        pairs = zip(arrays, seen.get("steady", arrays), strict=True)
+        return [jnp.broadcast_to(x.astype(like.dtype), like.shape) for x, like in pairs]
+
+    def unflatten(opt_state: Leaves) -> Any:
+        return seen["tree"].unflatten(map(from_bits, opt_state, seen["keys"]))
+
+    def update(point: Point, opt_state: Leaves, value: Any, grads: Leaves, *rest: Any) -> Any:
+        factor, inputs = rest
+
+        def value_fn(params: Any) -> Any:
+            if inputs is None:
+                raise _NeedsLoss
+            return objective.train(point._replace(params=jax.tree.leaves(params)), *inputs)[0]
+
+        rate = point.hyper[0] if factor is None else point.hyper[0] * factor
+        optimizer = factory(rate, objective.axes.values(point.hyper))
+        grads, params = layout.trained_tree(grads), layout.trained_tree(point.params)
+        params, state = apply_optimizer(
+            optimizer, grads, unflatten(opt_state), params, value, value_fn
+        )
+        return jax.tree.leaves(params), like_steady(jax.tree.leaves(state))
+
+    def to_evaluate(params: Leaves, opt_state: Leaves) -> Leaves:
+        return jax.tree.leaves(evaluation_params(unflatten(opt_state), layout.trained_tree(params)))
+
+    def trace_both() -> tuple[Traced, Traced, bool]:
+        first = trace(init, point)
+        args = point, first.outputs, point.hyper[0], point.params, factor
+        try:
+            return first, trace(update, *args, None), False
+        except _NeedsLoss:
+            return first, trace_each(update, [(*args, inputs) for inputs in loss_inputs]), True
+
+    first, step, calls_loss = trace_both()
+    if _types(step.outputs[1]) != _types(first.outputs):
+        # A loop's state keeps its types, so start in those that an update gives.
+        seen["steady"] = step.outputs[1]
+        first, step, calls_loss = trace_both()
+    if not seen["evaluates_elsewhere"]:
+        return first, step, None, calls_loss
+    return first, step, trace(to_evaluate, point.params, first.outputs), calls_loss
+
+
+def _types(leaves: Leaves) -> list[Any]:
+    return [(leaf.shape, leaf.dtype) for leaf in leaves]

@@ -1,0 +1,114 @@
+"""Traces the caller's loss, metrics and optimizer into a lane's `Program`."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxdescent.core.blocks import Blocks, block_sizes
+from jaxdescent.core.cost import cost_of
+from jaxdescent.core.program import Measure, Program, loss_gradient
+from jaxdescent.core.rows import Rows
+from jaxdescent.core.state import Point
+from jaxdescent.core.timeline import Batching
+from jaxdescent.core.traced import Traced, trace_each
+from jaxdescent.trace.config import Config
+from jaxdescent.trace.footprint import EVALUATION_BYTES, GRADIENT_BYTES, choose_blocks, streams
+from jaxdescent.trace.objective import Objective
+from jaxdescent.trace.optimizers import Factory, trace_optimizer
+
+_BY_BATCHES = "pass eval_batch_size= for a mean over batches of that size, or raise `memory`"
+_BY_STEPS = "give a batch_size (and if need be an eval_batch_size), or raise `memory`"
+
+
+def _refuse_unless_whole(gradient: Traced, data: Rows, memory: int | None) -> None:
+    needed = cost_of(gradient).peak_bytes + data.nbytes
+    if memory is not None and data.count and (streams(data, memory) or needed > memory):
+        raise MemoryError(
+            f"this optimizer calls the loss on all of data at once, which would need {needed:,} "
+            f"bytes, too much for the budget of {memory:,}; {_BY_STEPS}"
+        )
+
+
+def trace_program(
+    config: Config,
+    objective: Objective,
+    factory: Factory,
+    start: Point,
+    data: Rows,
+    validation: Rows,
+    batching: Batching,
+    schedule: Traced | None,
+    memory: int | None,
+) -> Program:
+    """`memory` is the budget in bytes, or None under a JAX transformation."""
+    key, point, held_out = objective.key_shape, start, validation.count > 0
+
+    def traced(function: Callable[..., object], rows: Rows, sizes: list[int]) -> Traced:
+        return trace_each(function, [(point, rows.shapes(size), key) for size in sizes])
+
+    def blocks(
+        function: Traced, rows: Rows, limits: tuple[int, int], what: str, fix: str
+    ) -> Blocks | None:
+        def refusal(need: str) -> str:
+            return f"{what} cannot be taken a few rows at a time, and all at once {need}; {fix}"
+
+        return choose_blocks(function, point, rows, key, memory, limits, refusal)
+
+    def measure(rows: Rows, name: str, metrics: bool) -> Measure:
+        function, size = (
+            functools.partial(objective.measure, metrics=metrics),
+            config.eval_batch_size,
+        )
+        if size and size < rows.count:
+            return Measure(
+                traced(function, rows, block_sizes(rows.count, size)), Blocks(size, True)
+            )
+        whole = traced(function, rows, [rows.count])
+        what = f"the loss{' and metrics' * bool(metrics and objective.metrics)} on {name}"
+        return Measure(whole, blocks(whole, rows, EVALUATION_BYTES, what, _BY_BATCHES))
+
+    sizes = [batching.size or data.count, *([batching.tail] if batching.tail else [])]
+    gradient = traced(objective.gradient, data, sizes)
+    # A state typed as 0 that becomes 0.5 must be carried as a float from the start.
+    while (dtypes := [x.dtype for x in gradient.outputs[1]]) != [x.dtype for x in point.state]:
+        point = start._replace(
+            state=[x.astype(t) for x, t in zip(start.state, dtypes, strict=True)]
+        )
+        gradient = traced(objective.gradient, data, sizes)
+
+    loss_inputs, factor = (
+        [(data.shapes(size), key) for size in sizes],
+        schedule and schedule.outputs,
+    )
+    init, update, to_evaluate, calls_loss = trace_optimizer(
+        factory, objective, point, factor, loss_inputs
+    )
+    gradient_blocks = tol_blocks = None
+    if not batching.size and calls_loss:
+        _refuse_unless_whole(gradient, data, memory)
+    elif not batching.size:
+        gradient_blocks = blocks(gradient, data, GRADIENT_BYTES, "the gradient on data", _BY_STEPS)
+    on_data = measure(data, "data", metrics=not held_out)
+    if on_data.blocks and on_data.blocks.averaged:
+        tol_blocks = on_data.blocks
+    elif config.tol is not None and memory is not None:
+        tested = traced(functools.partial(loss_gradient, on_data.traced), data, [data.count])
+        tol_blocks = blocks(tested, data, EVALUATION_BYTES, "the gradient for tol", _BY_BATCHES)
+    patience = config.patience and np.asarray(min(config.patience, 2**31 - 1), np.int32)
+    return Program(
+        init=init,
+        gradient=gradient,
+        update=update,
+        to_evaluate=to_evaluate,
+        on_data=on_data,
+        on_validation=measure(validation, "validation", True) if held_out else None,
+        tol=None if config.tol is None else config.tol.astype(objective.dtype),
+        patience=patience,
+        gradient_blocks=gradient_blocks,
+        tol_blocks=tol_blocks,
+        update_calls_loss=calls_loss,
+        has_keys=key is not None,
+        watched=config.score_names.index(config.selected) - held_out if patience else 0,
+        sign=-1 if patience and config.mode == "max" else 1,
+    )
