@@ -127,16 +127,6 @@ def _checked_test_rows(test: Any, arguments: dict[str, Any]) -> Any:
     return test
 
 
-def _recommended(result: jd.Sweep) -> jd.Run:
-    """The best seed at the verdict's rate, which is not `best`'s if that is a lone dip."""
-    if result.best_index is None or "lone_dip" not in result.verdict.flags:
-        return result.best
-    place = result.learning_rates.tolist().index(result.verdict.best_rate)
-    setting = (place, *result.best_index[1:-1])
-    run = result[(*setting, int(np.argmin(result.merit[setting])))]
-    return result.best if run.params is None else run
-
-
 def _as_json(result: jd.Sweep | jd.Comparison, test: dict[str, float]) -> str:
     if isinstance(result, jd.Comparison):
         rows = [standing._asdict() for standing in result.standings]
@@ -179,7 +169,8 @@ def _run(flags: dict[str, Any]) -> int:
         bool(result.finals) if isinstance(result, jd.Comparison) else result.best_index is not None
     )
     if isinstance(result, jd.Sweep) and has_best and test_rows is not None:
-        test = _scores(arguments, test_rows, _recommended(result))
+        run = result.best if result.recommended.params is None else result.recommended
+        test = _scores(arguments, test_rows, run)
     print(_as_json(result, test) if flags["json"] else result)
     if test and not flags["json"]:
         scores = ", ".join(f"{name} {value:.4g}" for name, value in test.items())

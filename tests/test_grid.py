@@ -83,3 +83,41 @@ def test_an_axis_that_evaluation_ignores_needs_nothing(in_training, values):
 
     result = jd.sweep(loss, **CALL, grid={"l2": values}, engine="xla")
     assert result.best.settings == {"l2": values[1]} and "unranked" not in result.verdict.flags
+
+
+def test_code_that_tests_a_settings_type_gets_the_plain_number():
+    def f(w, pull):
+        return q(w - pull) if isinstance(pull, float) else q(w + pull)
+
+    result = jd.sweep(
+        f, 0.0, optimizer="sgd", learning_rates=[1], grid={"pull": [0.0, 2.0]}, steps=1
+    )
+    assert result[0, 1].params == 2
+
+    def factory(rate):
+        return optax.sgd(optax.linear_schedule(rate, 0, 2) if isinstance(rate, float) else rate)
+
+    assert jd.minimize(q, 1.0, optimizer=factory, learning_rate=0.5, steps=9).params == 0.375
+    with pytest.warns(UserWarning, match="plain number"):
+        assert (
+            jd.sweep(q, 1.0, optimizer=factory, learning_rates=[0.5], steps=9).best.params == 0.375
+        )
+
+
+@pytest.mark.parametrize("name", ["adamw", "adafactor", "lamb", "lion", "rmsprop", "lbfgs"])
+@pytest.mark.parametrize("schedule", [None, "cosine"])
+@pytest.mark.filterwarnings("error")
+def test_an_ordinary_factory_of_ones_own_still_runs_in_one_pass(name, schedule):
+    def factory(rate):
+        return optax.chain(optax.clip(rate * 9), getattr(optax, name)(rate))
+
+    call = {"learning_rates": [0.1, 0.2], "steps": 1, "schedule": schedule, "engine": "xla"}
+    assert "plain" not in jd.sweep(q, 1.0, optimizer=factory, **call).engine_reason
+
+
+def test_a_decay_near_one_is_not_rounded():
+    call = {"optimizer": optax.adam, "steps": 20}
+    result = jd.sweep(q, 3.0, learning_rates=[0.1], grid={"b2": [0.9, 0.999999]}, **call)
+    assert result.loss[0, 1] == pytest.approx(
+        jd.minimize(q, 3.0, optimizer=optax.adam(0.1, b2=0.999999), steps=20).loss, rel=1e-4
+    )

@@ -165,3 +165,13 @@ def test_a_leader_must_beat_each_rival_allowing_for_their_number(monkeypatch):
     assert ranks(second=5.6 + noise, third=9 + 9 * noise) == {"leader": 1, "third": 1, "second": 3}
     assert ranks(second=3 + noise) == {"leader": 1, "second": 2}  # p = 0.04
     assert set(ranks(second=3 + noise, third=3 - noise).values()) == {1}
+
+
+def test_a_comparison_shows_the_settings_that_won():
+    table = jd.compare(
+        q, 1.0, optimizers=["momentum"], grid={"momentum": [0.0, 2.0]}, steps=5, max_rates=8
+    )
+    assert table.to_dataframe().momentum.tolist() == [0] and table.standings[0].settings == {
+        "momentum": 0
+    }
+    assert "seeds do not change" in str(table) and "±" not in str(table)

@@ -266,3 +266,33 @@ def test_every_word_is_true_of_a_quadratic(power, spread, offset, seed):
     spans = re.findall(r"(?:slow|high): ([\d.e+-]+)(?: to ([\d.e+-]+))?\.", str(verdict))
     ends = [float(end) for span in spans for end in span if end]
     assert all(low <= high for low, high in itertools.pairwise(ends))
+
+
+def test_with_tol_every_rate_that_met_it_is_good_and_the_quickest_is_advised():
+    result = sweep_q([0.1, 0.7, 0.95, 1.4], steps=500, tol=1e-3)
+    assert result.verdict.regimes == ("good",) * 4
+    assert result.recommended.steps == result.steps.min() and result.verdict.best_rate == 0.95
+
+
+def test_tune_looks_below_a_lucky_landing_on_a_plateau():
+    def f(w):
+        return jnp.where(jnp.abs(w) < 1e9, 5e11 * w**2, 4e11)
+
+    assert jd.tune(f, 1.0, optimizer="sgd", steps=2).best.learning_rate == pytest.approx(
+        1e-12, rel=0.5
+    )
+
+
+def test_noise_in_the_loss_does_not_make_a_tiny_rate_oscillate():
+    verdict = verdict_of(lambda w, key: q(w - jax.random.normal(key)), 3.0, [1e-6, 0.05], steps=200)
+    assert verdict.regimes[0] == "too slow"
+
+
+def test_a_far_cliff_asks_for_rates_in_between():
+    assert "between 0.1 and that" in verdict_of(q, 1.0, [0.01, 0.1, 9], steps=9).advice
+    assert "safer" in verdict_of(q, 1.0, [0.01, 0.9, 2.5], steps=19).advice
+
+
+def test_an_offset_loss_prints_its_digits():
+    result = jd.sweep(lambda w: q(w) + 1e4, 1.0, optimizer="sgd", learning_rates=[0.5, 1], steps=1)
+    assert "10000.12" in str(result)

@@ -46,7 +46,7 @@ def tune(
     progress: bool | None = None,
     checkpoint: str | PathLike[str] | None = None,
 ) -> Sweep:
-    """Find the best rate, anywhere from 1e-9 to 1e9. It takes `sweep`'s arguments, but no rates.
+    """Find the best rate, at any scale. It takes `sweep`'s arguments, but no rates.
 
     Every run gets the full budget. Where seeds matter, the finalists then run on other seeds, which
     decide the best.

@@ -22,7 +22,8 @@ def blew_up(
         return xp.where(seen, curve, -xp.inf)[..., :count].max(axis=-1)
 
     # The start's loss may be 0, so a jump must also be large in the usual unit of a loss.
-    is_falling_back = rise < (highest(len(ends)) - start) / 10
+    peak = highest(max(2, len(ends) // 4))
+    is_falling_back = (peak == highest(len(ends))) & (rise < (peak - start) / 10)
     jumped = rise > xp.where(is_falling_back, 1e6, 1e3) * xp.maximum(size, 1)
     stranded = (status == Status.CONVERGED) & (rise > 10 * size) & (rise > 1)
     if len(ends) < 2:

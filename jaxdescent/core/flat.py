@@ -1,7 +1,7 @@
 """A traced program as one list of operations, and which of its inputs each result depends on."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ _CALLS = {
     "custom_vjp_call",
     "remat2",
 }
+_INCIDENTAL = {"convert_element_type", "broadcast_in_dim"}
 
 
 class Operation(NamedTuple):
@@ -143,6 +144,24 @@ def always_zero(function: Traced) -> list[bool]:
     """For each leaf of the results, whether it is 0 whatever the arguments."""
     flat = flatten(function.codes[0].jaxpr)
     return [bool(flat.uniform.get(number) == 0) for number in flat.outputs]
+
+
+def outline(function: Traced, ignored: Collection[int]) -> list[str]:
+    """Its operations on any but these leaves of the arguments, without their constants.
+
+    Tracing a number in place of passing it leaves this alone, unless the code tested its type.
+    """
+    jaxpr = function.codes[0].jaxpr
+    flat = flatten(jaxpr)
+    needed, found = flat.feeding_outputs(), []
+    reached = {
+        n for place, n in enumerate(flat.inputs[len(jaxpr.constvars) :]) if place not in ignored
+    }
+    for eqn, inputs, outputs in flat.operations:
+        if reached.intersection(inputs) and needed.intersection(outputs):
+            reached.update(outputs)
+            found.append(eqn.primitive.name)
+    return sorted(name for name in found if name not in _INCIDENTAL)
 
 
 def live_digest(function: Traced) -> str:

@@ -37,6 +37,8 @@ def without_a_winner(sweep: SweepRecord) -> str:
 
 
 def late_fall(reading: Reading) -> float:
+    if not reading.curves.metric_still_gains(reading.best):
+        return 0
     least = negligible(reading.means[reading.best], reading.gain, reading.dtype, share=0)
     return reading.curves.late_fall(reading.best, 4 * least)
 
@@ -100,10 +102,22 @@ def next_steps(reading: Reading, flags: set[str]) -> str:
     if "no_progress" in flags:
         return f"Next: {_after_no_progress(reading)}."
     steps = [*_wider_rates(reading), *edges(reading)]
-    if "cliff" in flags:
-        steps.append(f"the best is next to a cliff: about {rate / 2:.3g} is safer")
+    above = reading.rates[reading.rates > rate]
+    if "cliff" in flags and above[0] > 3 * rate:
+        steps.append(
+            f"there is a cliff somewhere below {above[0]:.3g}: "
+            f"try rates between {rate:.3g} and that"
+        )
+    elif "cliff" in flags:
+        steps.append(f"the best is next to a cliff: about {rate / 2:.3g} is safer, though slower")
+    if reading.best and reading.curves.direction()[0] > 0:
+        steps.append(
+            f"even the lowest rate raised the loss: try rates below {reading.rates[0]:.3g}"
+        )
     if not steps:
-        steps.append(f"use {rate:.3g}")
+        values = reading.sweep.best_settings.items()
+        ranked = (f"{n}={shown(value)}" for n, value in values if n not in reading.sweep.unranked)
+        steps.append(", ".join([f"use {rate:.3g}", *ranked]))
     return _with_general_steps(steps, reading, flags)
 
 
@@ -120,7 +134,7 @@ def _with_general_steps(steps: list[str], reading: Reading, flags: set[str]) -> 
     if "short_budget" in flags:
         steps.append(
             "the budget is short, as the loss was still falling fast in its last quarter: "
-            "train for longer"
+            "train for longer, and choose the rate again for that budget"
         )
     if "unranked" in flags:
         held_out = "pass validation=, and " * ("training_loss" in flags)

@@ -7,22 +7,42 @@ from typing import Any
 
 from jaxdescent.results import saving
 from jaxdescent.results.standings import ComparisonRecord, Standing
-from jaxdescent.results.tables import Table
+from jaxdescent.results.tables import Table, digits_to_show
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(ComparisonRecord):
     """`standings` has a row for each variant, best first."""
 
+    @property
+    def _is_random(self) -> bool:
+        return any(final.is_random for final in self.finals.values())
+
+    @property
+    def _digits(self) -> int:
+        leader = next((name for name in self.ranks if name in self.finals), None)
+        return digits_to_show(self._merit(leader).mean(), self.gain(leader)) if leader else 4
+
+    @property
+    def _axes(self) -> list[str]:
+        return list(dict.fromkeys(name for sweep in self.sweeps.values() for name in sweep.grid))
+
+    def _score(self, standing: Standing) -> str | float:
+        interval = f" ± {standing.interval:.2g}" * self._is_random
+        is_finite = math.isfinite(standing.score)
+        return f"{standing.score:.{self._digits}g}{interval}" if is_finite else standing.score
+
     def _notes(self, standings: list[Standing]) -> list[str]:
         leaders = [s.variant for s in standings if s.rank == 1 and math.isfinite(s.score)]
         notes = ["No variant has a finite score."]
-        if len(leaders) > 1:
+        if len(leaders) > 1 and not self._is_random:
+            notes = [f"A tie: {' / '.join(leaders)} differ by a negligible part of their gain."]
+        elif len(leaders) > 1:
             notes = [f"A tie: the fresh seeds cannot tell {' / '.join(leaders)} apart."]
         elif leaders:
             notes = [f"Best: {leaders[0]}."]
         notes.append(
-            f"Steps and seconds are to {self.select} {self.target:.4g}; decades is the width of "
+            f"Steps and seconds are to {self.select} {self.target:.{self._digits}g}; decades is the width of "
             "the range of rates that get there."
         )
         for s in standings:
@@ -51,15 +71,18 @@ class Comparison(ComparisonRecord):
                 f"{s.rank}{'=' * (ranks.count(s.rank) > 1)}",
                 s.variant,
                 s.learning_rate,
-                f"{s.score:.4g} ± {s.interval:.2g}" if math.isfinite(s.score) else s.score,
+                *(s.settings.get(name) for name in self._axes),
+                self._score(s),
                 round(s.steps_to_target) if math.isfinite(s.steps_to_target) else None,
                 *(float(f"{value:.2g}") for value in (s.seconds_to_target, s.decades)),
             ]
             for s in standings
         ]
         seeds = max((len(final.seeds) for final in self.finals.values()), default=0)
-        title = f"Comparison of {len(standings)} tuned variants, scored on {seeds} fresh seeds"
-        headers = ["rank", "variant", "rate", f"{self.select} (95%)", "steps", "seconds", "decades"]
+        how = f"scored on {seeds} fresh seeds" if self._is_random else "which seeds do not change"
+        title = f"Comparison of {len(standings)} tuned variants, {how}"
+        score = self.select + " (95%)" * self._is_random
+        headers = ["rank", "variant", "rate", *self._axes, score, "steps", "seconds", "decades"]
         return Table(title, headers, rows, self._notes(standings))
 
     def __repr__(self) -> str:
@@ -72,7 +95,8 @@ class Comparison(ComparisonRecord):
         """A row for each variant, best first."""
         import pandas as pd
 
-        return pd.DataFrame(self.standings, columns=Standing._fields)
+        rows = [(*s[:-1], *map(s.settings.get, self._axes)) for s in self.standings]
+        return pd.DataFrame(rows, columns=[*Standing._fields[:-1], *self._axes])
 
     def plot(self, kind: str = "scores", *, ax: Any = None, label: str | None = None) -> Any:
         """Draw each variant's final "scores", its "curves", or its score against "rates"."""

@@ -62,7 +62,9 @@ class Curves:
 
         legend, outcome = sweep.legend, sweep.outcome
         self.legend, self.has_data, self.dtype = legend, sweep.has_data, outcome.scores.dtype
+        self.is_noiseless = not (sweep.has_data or sweep.is_random)
         self.status, steps = along(outcome.status), along(outcome.steps)
+        self.steps = steps
         self.scores, self.starts = (
             along(s).astype(float) for s in (outcome.scores, outcome.start_scores)
         )
@@ -70,7 +72,11 @@ class Curves:
         self.training = course_of(
             self.losses, np.searchsorted(legend.history_steps, steps, "right")
         )
-        self.held_out = None
+        self.held_out = self.metric = None
+        if sweep.select in sweep.metrics:
+            self.metric = (
+                sweep.ranking.sign * legend.named(along(outcome.evaluations))[sweep.select]
+            )
         if sweep.validation_loss is not None and sweep.select != "loss":
             self.evaluations = along(outcome.evaluations)[..., 0]
             counts = np.searchsorted(legend.evaluation_steps, steps, "right")
@@ -99,9 +105,9 @@ class Curves:
         turned = held_out.last - lowest > np.maximum(2 * held_out.wiggle, 0.05 * np.abs(lowest))
         # Its training loss must be about as low as it ever was, or the rate is just too high.
         stays_low = training.last - training.lowest <= 0.1 * (held_out.last - lowest)
-        fits_as_well = (gap > 0) & (loss <= loss[best]) & (validation > loss)
-        memorizes = (gap > 0) & (loss >= 0) & (loss < validation / 10) & (held_out.fall < gap / 10)
-        shows = (turned & stays_low & (loss < validation)) | fits_as_well | memorizes
+        stays_worse = (gap > np.abs(validation) / 20) & (held_out.fall < gap / 10)
+        fits = (loss <= loss[best]) | ((loss >= 0) & (loss < validation / 10))
+        shows = (loss < validation) & ((turned & stays_low) | (stays_worse & fits))
         start = self.starts[..., 0]
         has_learnt = (self._change() < 0) & (loss - loss[best] <= (start - loss[best]) / 10)
         return _most(shows & has_learnt)
@@ -115,9 +121,12 @@ class Curves:
         is_above, direction = places > lowest_good, self.direction()
         words = np.where(is_above | (direction > 0), "too high", "too slow").astype(object)
         words[~is_above & (direction < 0) & _most(is_level & self._has_moved(gap))] = "stuck"
+        # A rate above one that did harm can only be slow if it is seen to be on its way.
+        is_past_harm = np.maximum.accumulate(direction > 0)
+        words[is_past_harm & (words == "too slow") & ~_most(falls)] = "too high"
         # Batches make any curve wiggle, so only a higher rate than a good one can be blamed.
         swings = course.wiggle > np.maximum(1.5 * course.wiggle[best], gap / 50 + least)
-        words[_most(swings & course.wanders & ~falls) & (is_above | (not self.has_data))] = (
+        words[_most(swings & course.wanders & ~falls) & (is_above | self.is_noiseless)] = (
             "oscillating"
         )
         words[self.overfits(best)] = "overfits"
@@ -132,6 +141,16 @@ class Curves:
         course = self.training
         unseen = course.doubt + 4 * rounding(course.last, self.dtype)
         return -self._change() > np.maximum(20 * unseen, gap / 50)
+
+    def highest(self, place: int) -> float:
+        return float(np.nanmax(self.losses[place]))
+
+    def metric_still_gains(self, place: int) -> bool:
+        """False if a metric is selected, and it got no better in the last quarter."""
+        if self.metric is None or self.metric.shape[-1] < 2:
+            return True
+        curve = self.metric[place].mean(axis=0)
+        return bool(curve[-1] < curve[: -max(1, len(curve) // 4)].min())
 
     def late_fall(self, place: int, least: float) -> float:
         """The share by which this rate's loss fell in its last quarter; 0 if that is unclear."""

@@ -10,6 +10,7 @@ from jaxdescent.core.state import Status
 from jaxdescent.results.curves import Curves
 from jaxdescent.results.noise import half_width, negligible, rounding, steadiest
 from jaxdescent.results.runs import SweepRecord
+from jaxdescent.results.tables import digits_to_show
 
 
 def stretches(words: np.ndarray) -> Iterator[tuple[str, slice]]:
@@ -36,9 +37,19 @@ class Reading:
         self.start = float(starts[self.best].mean())
         self.gain = self.start - self.means[self.best]
         self.slack = negligible(self.means[self.best], self.gain, self.dtype)
-        if along_rates and not self.confirmed and self.made_progress:
+        self.digits = digits_to_show(self.means[self.best], self.gain)
+        self.is_dip = False
+        # What is left of the loss once `tol` is met says nothing of a rate; its steps do.
+        self.converged = (self.curves.status == Status.CONVERGED).all(axis=1)
+        self.converged &= self.means <= self.means[self.best] + max(self.gain, 0) / 1000
+        self.converged &= sweep.select == "loss" and self.converged[self.best] and along_rates
+        if self.converged.any() and not self.confirmed:
+            steps = np.where(self.converged, self.curves.steps.mean(axis=1), np.inf)
+            self.best = int(np.argmin(steps))
+        elif along_rates and not self.confirmed and self.made_progress:
             self.best = steadiest(self.rates, self.means, self.best, self.slack)
             self.slack = negligible(self.means[self.best], self.gain, self.dtype)
+            self.is_dip = self.best != self.lowest
         self.samples = self.confirmed.get(self.best, self.merit[self.best])
         self.noise = float(half_width(self.samples)) if len(self.samples) > 1 else 0.0
 
@@ -72,15 +83,17 @@ class Reading:
         return next(part for _, part in stretches(chosen) if part.start <= self.best < part.stop)
 
     def words(self) -> np.ndarray:
-        good = self.within(self.slack) & self.made_progress
+        good = (self.within(self.slack) | self.converged) & self.made_progress
         lowest_good = int(np.argmax(good)) if self.made_progress else len(good)
         words = self.curves.words(self.best, lowest_good)
         words[good] = "good"
-        if self.best != self.lowest:
+        if self.is_dip:
             words[self.lowest] = "erratic"
         for place, merit in self.confirmed.items():  # some seeds do as well, and others do not
-            varies = merit.std() > 2 * self.samples.std() and merit.min() <= self.means[self.best]
-            if varies and not good[place]:
+            varies = merit.std() > max(
+                2 * self.samples.std(), min(abs(merit.mean()), self.gain) / 10
+            )
+            if varies and merit.min() <= self.means[self.best] and not good[place]:
                 words[place] = "erratic"
         return words
 

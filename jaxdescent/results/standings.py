@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -22,6 +22,7 @@ class Standing(NamedTuple):
     steps_to_target: float  # the median over the fresh seeds
     seconds_to_target: float  # in a single run, without compiling
     decades: float  # of rates that reached the target: the fewer, the more sensitive
+    settings: dict[str, Any]  # its best values on the grid
 
 
 def _p_value(first: np.ndarray, second: np.ndarray, slack: float) -> float:
@@ -82,12 +83,20 @@ class ComparisonRecord:
     def select(self) -> str:
         return next((sweep.select for sweep in self.sweeps.values()), "loss")
 
-    def _slack(self, name: str) -> float:
-        if name not in self.finals or not np.isfinite(mean := self._merit(name).mean()):
-            return 0
+    def gain(self, name: str) -> float:
+        """From the start to the mean score, on the fresh seeds."""
         outcome, ranking = self.finals[name].outcome, self.finals[name].ranking
-        gain = ranking.sign * outcome.start_scores[:, ranking.column].mean(dtype=float) - mean
-        return negligible(mean, gain, outcome.scores.dtype, share=1e-5)
+        start = ranking.sign * outcome.start_scores[:, ranking.column].mean(dtype=float)
+        return float(start - self._merit(name).mean())
+
+    def _slack(self, leader: str, rival: str) -> float:
+        if not {leader, rival} <= self.finals.keys() or not np.isfinite(gain := self.gain(leader)):
+            return 0
+        # What is left of the loss once `tol` is met says nothing of an optimizer.
+        pair = [self.finals[name] for name in (leader, rival)]
+        if self.select == "loss" and all((final.status == "converged").all() for final in pair):
+            return max(gain, 0) / 1000
+        return negligible(self._merit(leader).mean(), gain, pair[0].loss.dtype, share=1e-5)
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -95,8 +104,10 @@ class ComparisonRecord:
         ranks: dict[str, int] = {}
         left = sorted(self.sweeps, key=lambda name: self._merit(name).mean())
         while left:
-            leader, slack = self._merit(left[0]), self._slack(left[0])
-            tied = _not_beaten({n: _p_value(leader, self._merit(n), slack) for n in left[1:]})
+            leader = self._merit(left[0])
+            tied = _not_beaten(
+                {n: _p_value(leader, self._merit(n), self._slack(left[0], n)) for n in left[1:]}
+            )
             ranks |= dict.fromkeys((n for n in left if n == left[0] or n in tied), len(ranks) + 1)
             left = [name for name in left if name not in ranks]
         return ranks
@@ -111,7 +122,7 @@ class ComparisonRecord:
 
     def _standing(self, name: str, rank: int, target: float) -> Standing:
         if name not in self.finals:
-            return Standing(name, rank, *[math.nan] * 6)
+            return Standing(name, rank, *[math.nan] * 6, {})  # type: ignore[arg-type, call-arg]
         final = self.finals[name]
         sign, merit, (steps, scores) = final.ranking.sign, self._merit(name), curve(final)
         reached = sign * scores <= sign * target
@@ -126,6 +137,7 @@ class ComparisonRecord:
             needed,
             needed * self.step_seconds[name],
             _decades_within(self.sweeps[name], sign * target),
+            final.best_settings,
         )
 
     @property

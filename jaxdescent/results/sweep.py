@@ -11,7 +11,7 @@ from jaxdescent.core.state import STATUS_NAMES
 from jaxdescent.results import saving
 from jaxdescent.results.run import Run
 from jaxdescent.results.runs import SweepRecord
-from jaxdescent.results.tables import Table, shown
+from jaxdescent.results.tables import Table, digits_to_show, shown
 from jaxdescent.results.verdict import Verdict, judge
 
 _SHOWN_RATES = 9
@@ -30,6 +30,15 @@ class Sweep(SweepRecord):
             raise ValueError(f"the sweep has no best run. {self.verdict.advice}")
         return self[self.best_index]
 
+    @property
+    def recommended(self) -> Run:
+        """The best seed at the verdict's rate. It is `best`, but for a lone dip, or with `tol`."""
+        best, index = self.best, self.best_index or ()
+        if best.learning_rate == self.verdict.best_rate:
+            return best
+        setting = (self.learning_rates.tolist().index(self.verdict.best_rate), *index[1:-1])
+        return self[(*setting, int(np.argmin(self.merit[setting])))]
+
     @cached_property
     def verdict(self) -> Verdict:
         return judge(self)
@@ -39,6 +48,11 @@ class Sweep(SweepRecord):
         pairs = zip(STATUS_NAMES[codes], counts, strict=True)
         return ", ".join(word if len(codes) == 1 else f"{count} {word}" for word, count in pairs)
 
+    def _mean(self, scores: np.ndarray) -> str:
+        mean, starts = scores.mean(dtype=float), self.outcome.start_scores[:, self.ranking.column]
+        gain = self.ranking.sign * starts[0] - self.merit.min()
+        return "-" if np.isnan(mean) else f"{mean:.{digits_to_show(self.merit.min(), gain)}g}"
+
     def _title(self, *axes: str) -> str:
         seeds = [f"{len(self.seeds)} seeds"] if len(self.seeds) > 1 else []
         return f"Sweep of {' x '.join([*axes, *seeds])}, on the {self.engine} engine"
@@ -47,7 +61,7 @@ class Sweep(SweepRecord):
         status, rows = self.outcome.status.reshape(self.shape), []
         for row in np.argsort(self.merit.mean(axis=1), kind="stable")[:_SHOWN_RATES].tolist():
             settings = [self.learning_rates[row], *(values[row] for values in self.trials.values())]
-            means = (values[row].mean(dtype=float) for values in self.scores.values())
+            means = (self._mean(values[row]) for values in self.scores.values())
             rows.append([row, *settings, *means, self._statuses(status[row])])
         title = f"{self._title(f'{len(self)} trials')}; the best first"
         return Table(
@@ -64,16 +78,14 @@ class Sweep(SweepRecord):
         verdict, marks = self.verdict, {}
         if self.best_index and "no_progress" not in verdict.flags:
             lowest = order.tolist().index(self.best_index[0])
-            marks = {lowest: "best"}
-            if "lone_dip" in verdict.flags:
-                steady = self.learning_rates[order].tolist().index(verdict.best_rate)
-                marks = {lowest: "lone dip", steady: "best"}
+            advised = self.learning_rates[order].tolist().index(verdict.best_rate)
+            marks = {lowest: "lone dip" if "lone_dip" in verdict.flags else "", advised: "best"}
         spread = np.linspace(0, len(self) - 1, min(len(self), _SHOWN_RATES)).round().astype(int)
         scores = [self.along_rates(values) for values in self.scores.values()]
         status = self.along_rates(self.outcome.status.reshape(self.shape))
         rows = []
         for place in sorted({*spread.tolist(), *marks}):
-            means = [values[place].mean(dtype=float) for values in scores]
+            means = [self._mean(values[place]) for values in scores]
             rows.append(
                 [
                     marks.get(place, ""),

@@ -13,6 +13,13 @@ def shown(value: Any) -> str:
     return "-" if value is None else getattr(value, "__name__", str(value))
 
 
+def digits_to_show(value: float, difference: float) -> int:
+    """Four, or more if a value is large beside the differences that matter."""
+    if not (difference > 0 and value and np.isfinite(value / difference)):
+        return 4
+    return int(np.clip(3 + np.ceil(np.log10(abs(value) / difference)), 4, 9))
+
+
 def sentence(clause: str) -> str:
     return f"{clause[0].upper()}{clause[1:]}."
 

@@ -19,7 +19,7 @@ class Verdict:
     """`docs/sweeps.md` defines the flags and the regimes."""
 
     flags: frozenset[str]
-    best_rate: float | None  # the one to use: never a lone dip
+    best_rate: float | None  # the one to use: never a lone dip, and with `tol` the quickest
     near_best: tuple[float, float] | None  # the rates within seed noise of it; None for one seed
     diverges_from: float | None  # the lowest rate above the best at which a seed diverged
     regimes: tuple[str, ...]  # for each rate, in the caller's order
@@ -61,7 +61,7 @@ def _ranges(rates: np.ndarray, words: np.ndarray) -> list[str]:
 def _score(reading: Reading) -> str:
     sweep, seeds = reading.sweep, len(reading.samples)
     noise = f" ± {reading.noise:.2g} (95%, {seeds} seeds)" if seeds > 1 and sweep.is_random else ""
-    return f"{sweep.select} {sweep.ranking.sign * reading.means[reading.best]:.4g}{noise}"
+    return f"{sweep.select} {sweep.ranking.sign * reading.means[reading.best]:.{reading.digits}g}{noise}"
 
 
 def _cannot_rank(name: str) -> str:
@@ -86,14 +86,22 @@ def _headline(reading: Reading) -> list[str]:
     lines = [*_unranked(sweep)] if held else []
     opening = f"At {', '.join(held)}, the best rate is" if held else "Best rate:"
     lines += [f"{opening} {', '.join([f'{rates[best]:.3g}', *ranked])}, with {score}."]
-    if best != reading.lowest:
+    if reading.converged.sum() > 1:
+        count, steps = reading.converged.sum(), reading.curves.steps[best].mean()
+        lines += [f"{count} rates met tol at that loss, and this one took {steps:.0f} steps."]
+    start, peak = reading.curves.starts[best, :, 0].mean(), reading.curves.highest(best)
+    if peak > 1e3 * max(abs(start), 1):
+        lines += [f"On the way its loss rose to {peak:.2g}, so it is close to diverging."]
+    if reading.is_dip:
         lines += [
             f"{rates[reading.lowest]:.3g} reached {sign * reading.means[reading.lowest]:.4g}, but "
             "is a lone dip: the rates beside it do worse."
         ]
     if reading.confirmed and sweep.confirmation:
         count, others = len(sweep.confirmation.settings), len(sweep.confirmation.seeds)
-        lines += [f"It was chosen by running {count} finalists on {others} other seeds."]
+        lines += [
+            f"{count} finalists ran on {others} more seeds to choose it, so that is a little rosy."
+        ]
     if is_noisy:
         near = rates[reading.around_best(reading.within(0))]
         lines += [f"Within seed noise of it: {_span(near)}."] * (len(near) > 1)
@@ -119,7 +127,7 @@ def _flags(reading: Reading) -> set[str]:
         "no_progress": not reading.made_progress,
         "edge": reading.rates[best] in reading.rates[[0, -1]] or any(advice.edges(reading)),
         "cliff": reading.is_at_a_cliff(),
-        "lone_dip": best != reading.lowest,
+        "lone_dip": reading.is_dip,
         "short_budget": reading.made_progress and advice.late_fall(reading) > 0.1,
         "unranked": sweep.unranked,
     }

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,6 +21,7 @@ from jaxdescent.trace.axes import (
     fits_in_lanes,
     functions_of,
     keeps_integers_exact,
+    outlines,
     reads_traced,
 )
 from jaxdescent.trace.job import Job
@@ -97,27 +99,36 @@ class Programs:
         """A job of one trial."""
         trials, xp = self._trials, jnp if is_transformed() else np
         rate = trials.rates[:1] if factory.number is None else np.ones(1)
-        hyper = [rate, *(xp.asarray(trials.values[name][0], float)[None] for name in self._traced)]
-        whole = (n for n in self._traced if are_integers(trials.values[n]) and not self._as_floats)
-        return self._study.job(
-            factory, hyper, Axes(self._traced, fixed, frozenset(whole)), self._lanes
-        )
+        traced = tuple(name for name in self._traced if name not in fixed)
+        hyper = [rate, *(xp.asarray(trials.values[name][0], float)[None] for name in traced)]
+        whole = (n for n in traced if are_integers(trials.values[n]) and not self._as_floats)
+        return self._study.job(factory, hyper, Axes(traced, fixed, frozenset(whole)), self._lanes)
 
     def _could_be_traced(self, name: str) -> bool:
         values = self._trials.values[name]
         is_few = self._trials.argument == "grid" and len(values) <= FEW_INTEGERS
-        return fits_in_lanes(values, self._study.start.dtype) and not (
-            is_few and are_integers(values)
-        )
+        dtype = float if self._as_floats else self._study.start.dtype
+        return fits_in_lanes(values, dtype) and not (is_few and are_integers(values))
 
     def _is_faithful(self, name: str) -> bool:
         """Whether tracing this setting gives what its plain values would."""
         values, jobs = self._trials.values[name], self._samples.values()
         if not self._is_read(name, in_evaluation=False):  # it may be read as text, or a dict's key
             return self._as_floats or len(values) > MOST_TRIES
-        if name not in self.first.objective.axes.integers:
+        if self._as_floats or isinstance(values[0], jax.core.Tracer):
             return True
-        return all(keeps_integers_exact(job, name, max(map(abs, values))) for job in jobs)
+        largest = max(values, key=abs)
+        if name in self.first.objective.axes.integers and not all(
+            keeps_integers_exact(job, name, abs(largest)) for job in jobs
+        ):
+            return False
+        if name in self._factory.axes and self._factory.is_a_librarys:
+            return True
+        # The caller's code may test its type, and do something else with a plain number.
+        plain = self._sample(
+            self._values(next(iter(self._samples))) | {name: largest or 1}, self._factory
+        )
+        return outlines(plain) == outlines(self.first)
 
     def _choose_traced(self) -> None:
         candidates = list(filter(self._could_be_traced, self._trials.values))

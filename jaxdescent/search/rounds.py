@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdescent.results.curves import Curves
 from jaxdescent.results.interrupted import Interrupted
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.runtime.checkpoint import OtherCallError, has_version_1
@@ -22,6 +23,7 @@ MOST_RATES = 32
 # outposts that catch a problem at any other scale.
 _OPENING = (-9, -7.5, -6, -5, -4, -3.5, -3, -2.5, -2, -1.5, -1, -0.5, 0, 1, 4, 8)
 _WIDENING = 2.5  # decades added past an edge
+_LOWEST = -24  # the power of ten below which no search goes on
 _NARROW = 1.6  # decades that one round can refine well enough
 
 
@@ -72,9 +74,19 @@ def _refined(tried: Sweep, places: list[int], left: int) -> np.ndarray:
     return 10.0 ** np.concatenate(found)
 
 
+def _lowest_does_harm(tried: Sweep) -> bool:
+    with np.errstate(all="ignore"):
+        return bool(Curves(tried).direction()[0] > 0)
+
+
 def _next_rates(tried: Sweep, left: int) -> Iterator[np.ndarray]:
     """Our choice, then all that a checkpoint of format version 1 might hold in its place."""
-    yield _refined(tried, _promising(tried), left)
+    lowest = np.log10(tried.learning_rates[0])
+    if not tried.fault and lowest > _LOWEST and _lowest_does_harm(tried):
+        # Even the lowest rate does harm, so any good score above it may be a lucky landing.
+        yield 10.0 ** (lowest - 2 * np.arange(1, min(4, (left + 1) // 2) + 1))
+    else:
+        yield _refined(tried, _promising(tried), left)
     yield from (_refined(tried, [place], left) for place in range(len(tried)))
 
 

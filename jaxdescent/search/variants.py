@@ -11,17 +11,18 @@ from jaxdescent.results.sweep import Sweep
 from jaxdescent.search.rounds import run_search
 from jaxdescent.search.running import Search
 from jaxdescent.search.trials import at_one_point
-from jaxdescent.trace.config import Config
 
 _CURVE_POINTS = 50
 
 
 def _score_afresh(
-    config: Config, tuned: Sweep, seeds: np.ndarray, name: str
+    search: Search, tuned: Sweep, seeds: np.ndarray, name: str
 ) -> tuple[Sweep, float]:
     """The winner on fresh seeds, and the seconds that a step takes in a single run."""
-    winner = at_one_point(np.array([tuned.best.learning_rate]), tuned.best.settings)
-    fresh = config = replace(config, seeds=seeds, halvings=0, keep="all")
+    # A checkpoint of format version 1 may already hold the fresh runs of the lowest score.
+    run = tuned.best if search.study.began_as == 1 else tuned.recommended
+    winner = at_one_point(np.array([run.learning_rate]), run.settings)
+    fresh = config = replace(search.config, seeds=seeds, halvings=0, keep="all")
     if not config.patience and not config.eval_every:
         fresh = replace(fresh, eval_every=math.ceil(tuned.legend.history_steps[-1] / _CURVE_POINTS))
     if config.selected == "loss":  # so that the evaluations follow the training loss
@@ -46,7 +47,7 @@ def run_variants(
             tuned = result.sweeps[name] = run_search(search, max_rates, label)
             if tuned.best_index is not None:
                 result.finals[name], result.step_seconds[name] = _score_afresh(
-                    config, tuned, fresh, label
+                    search, tuned, fresh, label
                 )
         except KeyboardInterrupt as stop:
             if isinstance(stop, Interrupted):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.core.flat import Flat, arguments_read, flatten
+from jaxdescent.core.flat import Flat, arguments_read, flatten, outline
 from jaxdescent.core.rows import flattened_column
 from jaxdescent.core.traced import Traced, trace
 from jaxdescent.trace.job import Job
@@ -34,7 +34,11 @@ def fits_in_lanes(values: list[Any], dtype: Any) -> bool:
     whole = [value for value in values if isinstance(value, numbers.Integral)]
     if any(abs(int(value)) > 2 ** (jnp.finfo(dtype).nmant + 1) for value in whole):
         return False
-    return flattened_column(np.array(values, float), dtype) is None
+    # A decay such as 0.999999 matters by its distance from 1.
+    exact = np.array(values, float)
+    with np.errstate(all="ignore"):
+        keeps_distance = ~(np.abs(exact.astype(dtype) - exact) > 1e-3 * np.abs(1 - exact))
+    return bool(keeps_distance.all()) and flattened_column(exact, dtype) is None
 
 
 def _taking_points(job: Job) -> list[Traced]:
@@ -90,6 +94,11 @@ def functions_of(job: Job, in_evaluation: bool) -> list[Traced]:
         function = functools.partial(job.objective.measure, metrics=False)
         measure = trace(function, job.first_start, rows, job.objective.key_shape)
     return [measure]
+
+
+def outlines(job: Job) -> list[list[str]]:
+    first = sum(map(len, job.starts))
+    return [outline(f, range(first, first + len(job.hyper))) for f in _taking_points(job)]
 
 
 def reads_traced(job: Job, name: str, in_evaluation: bool) -> bool:

@@ -33,7 +33,10 @@ def _array(leaf: Any, name: str) -> Any:
             if array.dtype == object and hasattr(leaf, "to_numpy"):  # mixed or nullable columns
                 array = leaf.astype("Float64").to_numpy(float, na_value=np.nan)
         except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} is not an array of numbers ({error}); convert it") from None
+            kinds = getattr(leaf, "dtypes", None) if _labels(leaf) else None
+            odd = [] if kinds is None else [n for n, t in kinds.items() if t.kind not in "biuf"]
+            cause = f"see the columns {odd}" if odd else error
+            raise TypeError(f"{name} is not an array of numbers ({cause}); convert it") from None
     if (
         not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool)
         or array.dtype.kind == "m"

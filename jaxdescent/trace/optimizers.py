@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxdescent.core.descent import apply_optimizer, evaluation_params, states_of_type
+from jaxdescent.core.flat import outline
 from jaxdescent.core.keys import from_bits, key_impl, raw_bits
 from jaxdescent.core.state import Leaves, Point
 from jaxdescent.core.traced import Traced, is_transformed, trace, trace_each
@@ -44,11 +45,26 @@ class Factory:
     def is_built(self) -> bool:
         return _is_built(self.source)
 
+    @property
+    def traces_its_rate(self) -> bool:
+        return not (self.is_built or self.has_own_rate or self.number is not None)
+
+    @property
+    def is_a_librarys(self) -> bool:
+        """Ours and optax's treat a traced number as they do a plain one."""
+        return getattr(_unwrapped(self.source), "__module__", "").startswith(
+            ("optax.", "jaxdescent.methods")
+        )
+
     def at(self, number: float) -> "Factory":
         return dataclasses.replace(self, number=number)
 
     def names(self) -> set[str]:
-        return set() if self.is_built else keywords(self.source, 1) - {"learning_rate"}
+        return (
+            set()
+            if self.is_built
+            else keywords(self.source, int(not self.has_own_rate)) - {"learning_rate"}
+        )
 
     def takes_any_name(self) -> bool:
         if self.is_built:
@@ -154,16 +170,43 @@ def trace_optimizer(
     factory: Factory, objective: Objective, point: Point, factor: Any, loss_inputs: list[Any]
 ) -> Parts:
     """`loss_inputs` holds a (batch, key) for each shape of batch."""
-    build = functools.partial(_trace_optimizer, factory, objective, point, factor, loss_inputs)
+    arguments = objective, point, factor, loss_inputs
     try:
-        if factory.source not in _UNCHANGING or objective.axes.fixed or is_transformed():
-            return build()
-        what = factory, objective.axes.traced, objective.axes.integers
-        return cached(what, (objective.layout.trained_tree(point.params), point, factor), build)
+        if factory.source in _UNCHANGING and not objective.axes.fixed and not is_transformed():
+            what = factory, objective.axes.traced, objective.axes.integers
+            shapes = objective.layout.trained_tree(point.params), point, factor
+            return cached(what, shapes, lambda: _trace_optimizer(factory, *arguments))
+        parts = _trace_optimizer(factory, *arguments)
     except Exception as error:
-        if factory.is_built or factory.has_own_rate or factory.number is not None:
+        if not factory.traces_its_rate:
             raise
         raise NeedsNumberError from error
+    if (
+        factory.traces_its_rate
+        and not factory.is_a_librarys
+        and not isinstance(point.hyper[0], jax.core.Tracer)
+    ):
+        _refuse_if_the_type_matters(factory, parts[1], arguments)
+    return parts
+
+
+def _refuse_if_the_type_matters(factory: Factory, update: Traced, arguments: Any) -> None:
+    """A factory may do something else with a plain number, as in `if isinstance(rate, float)`."""
+
+    def with_a_number(_: Any, **named: Any) -> Any:
+        return factory(1e-3, named)
+
+    try:
+        plain = _trace_optimizer(Factory(with_a_number, factory.axes), *arguments)[1]
+    except Exception:  # it wants an array, then
+        return
+    _, point, factor, _ = arguments
+    first = len(point.params) + len(point.state)
+    # The schedule's factor follows the point, the state, the loss and the gradient.
+    place = len(jax.tree.leaves((point, update.outputs[1], 0, point.params)))
+    ignored = {*range(first, first + len(point.hyper)), *[place] * (factor is not None)}
+    if outline(plain, ignored) != outline(update, ignored):
+        raise NeedsNumberError
 
 
 def _trace_optimizer(

@@ -51,7 +51,10 @@ def trace_program(
         function: Traced, rows: Rows, limits: tuple[int, int], what: str, fix: str
     ) -> Blocks | None:
         def refusal(need: str) -> str:
-            return f"{what} cannot be taken a few rows at a time, and all at once {need}; {fix}"
+            return (
+                f"{what} cannot be taken a few rows at a time (it couples its rows, draws noise "
+                f"for them all, or is in a cond or while_loop), and all at once {need}; {fix}"
+            )
 
         return choose_blocks(function, point, rows, key, memory, limits, refusal)
 
