@@ -1,5 +1,7 @@
 """What an expert writes by hand: `jit(vmap(scan(optax)))`. It never imports jaxdescent."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,17 +10,20 @@ import optax
 def trainer(loss, factory, batch_size, epochs):
     """`(rate, params, data, key, validation) -> (params, mean loss of each epoch, final loss)`.
 
-    `key=None` keeps the rows in order. With validation, each epoch also gives its loss there.
+    `key=None` keeps the rows in order. With validation, each epoch also gives its loss there. A loss
+    that names `key` gets a fresh one each step.
     """
+    is_noisy = "key" in inspect.signature(loss).parameters
 
     def train(rate, params, data, key, validation=None):
         optimizer = factory(rate)
 
         def step(carry, batch):
-            params, state = carry
-            value, grads = jax.value_and_grad(loss)(params, *batch)
+            params, state, noise = carry
+            noise, *fresh = jax.random.split(noise) if is_noisy else [None]
+            value, grads = jax.value_and_grad(loss)(params, *batch, *fresh)
             updates, state = optimizer.update(grads, state, params)
-            return (optax.apply_updates(params, updates), state), value
+            return (optax.apply_updates(params, updates), state, noise), value
 
         def step_on_rows(carry, rows):
             return step(carry, (jax.tree.map(lambda x: x[rows], data),))
@@ -32,8 +37,9 @@ def trainer(loss, factory, batch_size, epochs):
 
         everything = () if data is None else (data,)
         keys = None if key is None or batch_size is None else jax.random.split(key, epochs)
-        (params, _), means = jax.lax.scan(epoch, (params, optimizer.init(params)), keys, epochs)
-        return params, means, loss(params, *everything)
+        start = params, optimizer.init(params), jax.random.key(1) if is_noisy else None
+        (params, _, noise), means = jax.lax.scan(epoch, start, keys, epochs)
+        return params, means, loss(params, *everything, *[noise] * is_noisy)
 
     return train
 
@@ -87,5 +93,10 @@ def nnx_trainer(loss, factory, batch_size, epochs, model):
     return train
 
 
-def over_rates(train):
-    return jax.jit(jax.vmap(train, in_axes=(0, None, None, None, None)))
+def vectorized(train, rates=True, seeds=False):
+    """Over an array of rates, an array of keys, or both. A `vmap` of one is left out."""
+    if rates:
+        train = jax.vmap(train, in_axes=(0, None, None, None, None))
+    if seeds:
+        train = jax.vmap(train, in_axes=(None, None, None, 0, None), out_axes=int(rates))
+    return jax.jit(train)

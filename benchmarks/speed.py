@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import json
 import statistics
 from pathlib import Path
@@ -11,11 +12,13 @@ import numpy as np
 
 import jaxdescent as jd
 from benchmarks import baseline, context, timing
+from benchmarks.everyday import FEW, MODELS, SEEDS
 from benchmarks.workloads import OTHERS, RESEARCH, SINGLE, SUITE
 from jaxdescent.core.cost import cost_of
 from jaxdescent.core.traced import trace
 
 GROUPS = {"suite": SUITE, "research": RESEARCH, "others": OTHERS, "single": SINGLE}
+GROUPS |= {"seeds": SEEDS, "few": FEW, "models": MODELS}
 
 
 class Contest:
@@ -28,6 +31,7 @@ class Contest:
         if workload.validates:
             self.validation = jax.tree.map(lambda x: x[-360:], self.data)
             self.data = jax.tree.map(lambda x: x[:-360], self.data)
+        self.is_noisy = "key" in inspect.signature(self.loss).parameters
         self.rates = np.geomspace(*workload.rate_range, workload.lanes, dtype=np.float32)
 
     def theirs(self, epochs, shuffle=True):
@@ -36,13 +40,12 @@ class Contest:
         train = (
             baseline.nnx_trainer(*recipe, self.params) if w.is_nnx else baseline.trainer(*recipe)
         )
-        run, rates = (
-            (jax.jit(train), self.rates[0])
-            if w.lanes == 1
-            else (baseline.over_rates(train), self.rates)
-        )
+        seeds = shuffle and w.seeds > 1  # in order, all seeds are the same run
+        run = baseline.vectorized(train, w.lanes > 1, seeds)
+        rates = self.rates if w.lanes > 1 else self.rates[0]
         params = None if w.is_nnx else jax.device_put(self.params)
         key = jax.random.key(0) if shuffle else None
+        key = jax.random.split(key, w.seeds) if seeds else key
         return lambda: run(rates, params, self.data, key, self.validation)
 
     def ours(self, epochs, shuffle=True):
@@ -50,7 +53,9 @@ class Contest:
         options = {"steps" if self.data is None else "epochs": epochs}
         options |= {"optimizer": w.optimizer, "batch_size": w.batch_size, "shuffle": shuffle}
         options |= {"validation": self.validation, "engine": self.engine, "progress": False}
-        if w.lanes == 1:
+        if w.seeds > 1 and shuffle:
+            options["seeds"] = w.seeds
+        elif w.lanes == 1:
             return lambda: jd.fit(*problem, learning_rate=self.rates[0], **options)
         return lambda: jd.sweep(*problem, learning_rates=self.rates, **options)
 
@@ -69,13 +74,15 @@ class Contest:
         """The sides shuffle differently, so they are compared tightly on rows in order."""
         epochs = 1 if self.workload.batch_size else 50
         theirs, ours = self.theirs(epochs, False)()[2], self.ours(epochs, False)().loss
-        np.testing.assert_allclose(np.ravel(ours), np.ravel(theirs), rtol=5e-3, atol=1e-5)
+        rtol = 2e-2 if self.is_noisy else 5e-3  # their noise differs too
+        np.testing.assert_allclose(np.ravel(ours), np.ravel(theirs), rtol=rtol, atol=1e-5)
 
     def matmul_flops(self, epochs):
         if self.data is None or self.workload.is_nnx:
             return 0
-        gradient = trace(jax.grad(self.loss), self.params, self.data)
-        return cost_of(gradient).flops * epochs * self.workload.lanes
+        key = [jax.random.PRNGKey(0)] * self.is_noisy
+        gradient = trace(jax.grad(self.loss), self.params, self.data, *key)
+        return cost_of(gradient).flops * epochs * self.workload.lanes * self.workload.seeds
 
 
 def measure(workload, options, peak):
@@ -87,6 +94,8 @@ def measure(workload, options, peak):
     warm = timing.alternate(calls, options.repeats)
     assert np.isfinite(theirs).all() and np.isfinite(ours.loss).all(), "a rate diverged"
     contest.check_agreement()
+    if workload.seeds > 1:
+        np.testing.assert_allclose(ours.loss.mean(), theirs.mean(), rtol=0.25)
     row = {
         "workload": workload.name,
         "kind": workload.kind,
@@ -113,6 +122,7 @@ def summarize(rows, engine):
         goals = {"small large": (1.4, 1)}
     else:
         goals = {"small": (4, 2), "large": (1.4, 1), "small large": (3, 1)}
+        goals |= {"seeds": (4, 2.5), "few": (2.5, 1.3), "models": (3.5, 1.5)}
     targets = []
     for kinds, (mean, least) in (
         goals | dict.fromkeys(("research", "other", "single"), (1, 1))
@@ -160,7 +170,8 @@ def run(options):
         for workload in (w for w in workloads if options.only in w.name):
             scaled = dataclasses.replace(workload, lanes=workload.lanes * options.rates_times)
             try:
-                report["rows"].append(measure(scaled, options, report["matmul_peak"]))
+                with jax.enable_x64(scaled.is_wide):
+                    report["rows"].append(measure(scaled, options, report["matmul_peak"]))
             except ImportError as error:  # Flax lags behind the newest JAX at times
                 print(f"{workload.name:30} not run: {error}")
         report["targets"] = summarize(report["rows"], options.engine)

@@ -34,6 +34,8 @@ class Workload:
     rate_range: tuple[float, float]
     validates: bool = False
     is_nnx: bool = False
+    seeds: int = 1  # for each rate
+    is_wide: bool = False  # in float64
 
     @property
     def factory(self):

@@ -263,3 +263,28 @@ def test_the_default_budget_respects_a_container_or_job(
     monkeypatch.setattr(machine, "OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(machine, "GROUPS", tmp_path)
     assert this_machine(None)[1:4] == (1, 2**29, 2**29)
+
+
+@pytest.mark.parametrize("engine", ["xla", "fused"])
+def test_seeds_share_a_tile_and_each_keeps_its_own_start_batches_and_keys(engine, monkeypatch):
+    def loss(params, batch, key):
+        kept = jax.random.bernoulli(key, 0.9, batch[0].shape)
+        return line_loss(params, (batch[0] * kept, batch[1]))
+
+    def start(key):
+        return {"w": jax.random.normal(key, (3,)), "b": 0.0}
+
+    advance, seeds_in_a_tile = wave.Waves._advance, []
+
+    def spying(self, tile, *args):
+        seeds_in_a_tile.append(len(set(tile.lanes % 24)))
+        advance(self, tile, *args)
+
+    monkeypatch.setattr(wave.Waves, "_advance", spying)
+    options = {"batch_size": 7, "epochs": 3, "schedule": "cosine", "validation": DATA, "tol": 1e-9}
+    result = jd.sweep(loss, start, DATA, learning_rates=[0.1], seeds=24, engine=engine, **options)
+    assert max(seeds_in_a_tile) > 1
+    for seed in (0, 5, 23):
+        alone = jd.fit(loss, start, DATA, learning_rate=0.1, seed=seed, **options)
+        ours, theirs = ((run.params, run.history) for run in (result[0, seed], alone))
+        chex.assert_trees_all_close(ours, theirs, rtol=1e-4, atol=1e-6)

@@ -1,4 +1,4 @@
-"""What all lanes of a seed share at each step: the rows, the schedule's factor and the key."""
+"""What a seed gives a run at each step, its rows and its key; and the schedule's factor."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -38,6 +38,15 @@ class Clock:
     @property
     def depends_on_seed(self) -> bool:
         return self.has_keys or (self.batching.size is not None and self.batching.shuffle)
+
+    @property
+    def seeded_part(self) -> "Clock":
+        """Without the schedule, which is the same for every seed."""
+        return Clock(None, self.batching, self.has_keys)
+
+    @property
+    def common_part(self) -> "Clock":
+        return Clock(self.schedule, Batching(0, None, False, False), False)
 
     def ticks(self, seed: Array, first: Array, length: int) -> Ticks:
         steps = first + jnp.arange(length, dtype=jnp.int32)

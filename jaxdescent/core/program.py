@@ -57,6 +57,9 @@ class Program:
         ]
         return steps + [measure.traced for measure in measures if measure]
 
+    def evaluation_key(self, seed: Any) -> Any:
+        return key_data(seed, -1) if self.has_keys else None
+
     def to_beat(self, xp: Any, start_scores: Any) -> Any:
         """With patience, the start has been seen too: its score, with lower being better."""
         if self.patience is None:
@@ -71,11 +74,6 @@ class TileInputs(NamedTuple):
     program: Program
     data: Data
     validation: Data
-    seed: Any
-
-    @property
-    def evaluation_key(self) -> Any:
-        return key_data(self.seed, -1) if self.program.has_keys else None
 
 
 def evaluation_point(program: Program, lane: Lane) -> Point:
@@ -142,8 +140,9 @@ def loss_gradient(measure: Traced, point: Point, rows: Leaves, key: Any) -> tupl
 def check(shared: TileInputs, lane: Lane, steps: Any) -> Lane:
     """Stop a lane whose gradient over all the data is below `tol`."""
     program, point = shared.program, evaluation_point(shared.program, lane)
+    key = program.evaluation_key(lane.seed)
     value, grads = over_rows(
-        lambda rows: loss_gradient(program.on_data.traced, point, rows, shared.evaluation_key),
+        lambda rows: loss_gradient(program.on_data.traced, point, rows, key),
         shared.data,
         program.tol_blocks,
     )
@@ -153,10 +152,11 @@ def check(shared: TileInputs, lane: Lane, steps: Any) -> Lane:
 def evaluation(shared: TileInputs, lane: Lane) -> tuple[Lane, Leaves]:
     """Evaluate on the held-out data, or else the training data, and apply patience."""
     program, point = shared.program, evaluation_point(shared.program, lane)
+    key = program.evaluation_key(lane.seed)
     if program.on_validation is None:
-        scores = program.on_data(point, shared.data, shared.evaluation_key)
+        scores = program.on_data(point, shared.data, key)
     else:
-        scores = program.on_validation(point, shared.validation, shared.evaluation_key)
+        scores = program.on_validation(point, shared.validation, key)
     if program.patience is None:
         return lane, scores
     score = program.sign * scores[program.watched]
@@ -167,9 +167,9 @@ def evaluation(shared: TileInputs, lane: Lane) -> tuple[Lane, Leaves]:
     return stop(lane, lane.waits >= program.patience, Status.STALLED), scores
 
 
-def score(shared: TileInputs, point: Point) -> Leaves:
+def score(shared: TileInputs, point: Point, seed: Any) -> Leaves:
     """The loss, the validation loss if there is one, and each metric."""
-    program, key = shared.program, shared.evaluation_key
+    program, key = shared.program, shared.program.evaluation_key(seed)
     scores = program.on_data(point, shared.data, key)
     if program.on_validation is not None:
         scores = scores + program.on_validation(point, shared.validation, key)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdescent.core import program as lanes
-from jaxdescent.core.clock import Ticks
+from jaxdescent.core.clock import Clock, Ticks
 from jaxdescent.core.program import TileInputs
 from jaxdescent.core.rows import batch_of
 from jaxdescent.core.state import Lane, Leaves, Point, Status
@@ -48,6 +48,8 @@ class ChunkShape:
     # Counts that are the same all through the chunk, by column of `Segments` or "segments".
     known: tuple[tuple[str, int], ...] = ()
     unroll: int = 1
+    # Where a tile mixes seeds: each lane reads its rows and key from this, and not from `ticks`.
+    own_clock: Clock | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -90,11 +92,21 @@ def run_segment(
     end = segment.begin + segment.full + segment.tail
 
     def step(number: Any, carry: tuple[Lane, Any], size: int | None = None) -> tuple[Lane, Any]:
-        rows, factor, key = (_at(column, number - ticks.first) for column in ticks[1:])
-        batch = data if rows is None else batch_of(data, rows[:size])
-        lane, value = lift(
-            lambda lane: lanes.step(program, lane, batch, factor, key, number, rows is None)
-        )(carry[0])
+        def inputs(ticks: Ticks, place: Any) -> tuple[Any, Any, bool]:
+            rows, key = _at(ticks.rows, place), _at(ticks.key, place)
+            return data if rows is None else batch_of(data, rows[:size]), key, rows is None
+
+        def of_one(lane: Lane) -> tuple[Lane, Any]:
+            clock = form.own_clock
+            batch, key, whole = inputs(clock.ticks(lane.seed, number, 1), 0) if clock else common
+            return lanes.step(program, lane, batch, factor, key, number, whole)
+
+        # Outside the lift, so that it is gathered once for all the lanes.
+        common, factor = (
+            inputs(ticks, number - ticks.first),
+            _at(ticks.factor, number - ticks.first),
+        )
+        lane, value = lift(of_one)(carry[0])
         return lane, carry[1] + value
 
     carry = lane, jnp.zeros(log.loss.shape[1:], log.loss.dtype)
@@ -151,6 +163,6 @@ def advance(lift: Lift, lane: Lane, inputs: tuple[TileInputs, Chunk]) -> tuple[L
     return lane, log._replace(status=lane.status[None])
 
 
-def evaluate(lift: Lift, point: Point, shared: TileInputs) -> tuple[Leaves, None]:
-    """Score a tile of points. It has the signature of `advance`, and no log."""
-    return lift(lambda point: lanes.score(shared, point))(point), None
+def evaluate(lift: Lift, tile: tuple[Point, Any], shared: TileInputs) -> tuple[Leaves, None]:
+    """Score a tile of points, each with its seed. It has the signature of `advance`, and no log."""
+    return lift(lambda lane: lanes.score(shared, *lane))(tile), None

@@ -43,9 +43,10 @@ class Lane(NamedTuple):
     steps: Any
     best: Any  # with patience: the best score so far, lower being better
     waits: Any  # with patience: evaluations since it improved
+    seed: Any
 
 
-def first_lane(start: Point, opt_state: Leaves, best: Any) -> Lane:
+def first_lane(start: Point, opt_state: Leaves, best: Any, seed: Any) -> Lane:
     """A lane before its first step. Arrays may have a leading axis of lanes."""
     shape = start.hyper[0].shape
     return Lane(
@@ -56,4 +57,5 @@ def first_lane(start: Point, opt_state: Leaves, best: Any) -> Lane:
         steps=np.zeros(shape, np.int32),
         best=best,
         waits=None if best is None else np.zeros(shape, np.int32),
+        seed=seed,
     )

@@ -42,8 +42,8 @@ class Comparison(ComparisonRecord):
         elif leaders:
             notes = [f"Best: {leaders[0]}."]
         notes.append(
-            f"Steps and seconds are to {self.select} {self.target:.{self._digits}g}; decades is the width of "
-            "the range of rates that get there."
+            f"Steps and seconds are to {self.select} {self.target:.{self._digits}g}; decades is "
+            "the width of the range of rates that get there."
         )
         for s in standings:
             verdict = self.sweeps[s.variant].verdict

@@ -61,7 +61,8 @@ def _ranges(rates: np.ndarray, words: np.ndarray) -> list[str]:
 def _score(reading: Reading) -> str:
     sweep, seeds = reading.sweep, len(reading.samples)
     noise = f" ± {reading.noise:.2g} (95%, {seeds} seeds)" if seeds > 1 and sweep.is_random else ""
-    return f"{sweep.select} {sweep.ranking.sign * reading.means[reading.best]:.{reading.digits}g}{noise}"
+    mean = sweep.ranking.sign * reading.means[reading.best]
+    return f"{sweep.select} {mean:.{reading.digits}g}{noise}"
 
 
 def _cannot_rank(name: str) -> str:

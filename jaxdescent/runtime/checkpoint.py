@@ -90,7 +90,7 @@ class Checkpoint:
             arrays["wave"] = waves.lanes
         if waves.tiles:
             arrays["live"], arrays["live_steps"], state = waves.live_state()
-            arrays |= archive.numbered("lane", jax.tree.leaves(state))
+            arrays |= archive.numbered("lane", jax.tree.leaves(state._replace(seed=None)))
         arrays |= archive.numbered("hyper", waves.job.hyper)
         arrays |= archive.numbered("outcome", jax.tree.leaves(waves.ledger.outcome))
         content = {
@@ -154,6 +154,7 @@ class Checkpoint:
         if "wave" in arrays:
             live, step = arrays.get("live", np.zeros(0, int)), content["step"]
             leaves = archive.in_order("lane", arrays)
-            state = jax.tree.structure(lane_shapes(job)).unflatten(leaves) if leaves else None
+            tree = jax.tree.structure(lane_shapes(job))
+            state = tree.unflatten([*leaves, job.seed_of(live)]) if leaves else None
             steps = arrays.get("live_steps", np.full(len(live), step))
             waves.resume(arrays["wave"], step, live, steps, state)

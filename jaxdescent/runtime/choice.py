@@ -4,6 +4,7 @@ The estimates need only be right to a factor of two or so. Their constants are t
 3 GHz core, and of a data-centre GPU.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -15,12 +16,13 @@ from jaxdescent.core.cost import most_matrices
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.machine import Machine
-from jaxdescent.runtime.sizes import lane_bytes, pooled_lanes, step_cost, working_bytes
+from jaxdescent.runtime.sizes import batch_bytes, lane_bytes, pooled_lanes, step_cost, working_bytes
 from jaxdescent.trace.job import Job
 
 XLA_TILE_SECONDS = 4e-3  # of one step: a CPU tile any wider is no faster for each lane
 FUSED_PACK_BYTES = 2**26  # beyond this, a pack's step runs from main memory
 FUSED_OPERATIONS = 500  # a step with more must also repay the time it takes to compile
+GATHER_SECONDS = 3e-10  # for each number of each lane, where a pack's lanes have their own rows
 COMPILE_SECONDS = 5e-3  # for each operation
 BRIEF_SECONDS = 0.05  # a job of few lanes that is this short cannot repay a second compilation
 # Each tile has a core to itself, so XLA must not split its operations over threads as well.
@@ -68,6 +70,7 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
     else:
         seconds = cost.flops / 1e13 + cost.elements / 5e11
     width = _even_width(job, min(widest, machine.widest // len(devices)), workers, len(devices))
+    seconds += batch_bytes(job) / (4e9 if machine.is_cpu else 1e12)
     seconds += cost.operations * (5e-8 if machine.is_cpu else 1e-6) / width
     # With no matmul, vectors can run across the lanes instead of along a short axis.
     axis = -1 if machine.is_cpu and not cost.flops and cost.elements < 32 * cost.operations else 0
@@ -84,12 +87,15 @@ def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
     cost, lanes, vector = step_cost(job), pooled_lanes(job), this_processor().vector_lanes
     widest = min(_lanes_that_fit(job, machine), machine.widest)
     pack = vector if lanes > 1 and widest >= vector else 1
+    while job.mixes_seeds and pack > 4 and lanes <= machine.cores * pack // 2:
+        pack //= 2  # a narrower vector is no slower, and leaves lanes for the idle cores
     if pack > 1 and job.timeline.batching.size and cost.flops < 8192:
         # A tiny step mostly waits, for its rows and for its own results. More lanes share the wait.
         while pack < 4 * vector and 2 * pack <= min(lanes, widest, job.lanes // machine.cores):
             pack *= 2
     seconds = (cost.flops / 1e10 + cost.elements / 1e10) * ceil_div(pack, vector) + 2e-8
     seconds *= 1 + pack * (lane_bytes(job) + cost.peak_bytes) / 2**24  # as it outgrows the caches
+    seconds += batch_bytes(job) / 4 * pack * GATHER_SECONDS
     # Several tiles for each core, so that there are some to drop when lanes stop.
     packs = min(
         ceil_div(job.lanes, 4 * machine.cores * pack), min(widest, 2**22 // lane_bytes(job)) // pack
@@ -139,6 +145,17 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
     if with_fused > with_xla:
         return xla, "there are too few lanes to fill the vectors of a model this large"
     return fused, "the model is small enough for one kernel to beat separate operations"
+
+
+def with_seeds_mixed_if_faster(job: Job, machine: Machine, asked: str) -> Job:
+    """Lanes of one seed share a gather, but too few of them leave vectors and cores idle."""
+    if not job.tiles_by_seed or len(job.seeds) == 1 or job.streams:
+        return job
+    mixed = dataclasses.replace(job, mixes_seeds=True)
+    apart, together = (
+        _job_seconds(j, choose_engine(j, machine, asked)[0], machine) for j in (job, mixed)
+    )
+    return mixed if together < apart else job
 
 
 def start_engine(job: Job, engine: Engine, machine: Machine) -> Engine:

@@ -44,11 +44,12 @@ class Chunks:
             slots=slots(timeline.stride, len(timeline.history_steps)),
             evaluation_slots=slots(timeline.evaluation_stride, evaluations) if evaluations else 0,
             record_params=job.record_params,
+            own_clock=job.clock.seeded_part if job.mixes_seeds else None,
         )
         self._rows = _power_of_two(max(min(capacity, 2048), timeline.most_segments(capacity)))
         self._forms: set[ChunkShape] = set()
         self._windowed = job.streams and timeline.batching.size is not None
-        clock = job.clock
+        self._clock = clock = job.clock.common_part if job.mixes_seeds else job.clock
         self._ticks = None
         if clock.batching.size or clock.schedule or clock.has_keys:
             self._ticks = compiled(Clock.ticks, clock, np.uint32(0), np.int32(0), length=capacity)
@@ -93,7 +94,7 @@ class Chunks:
 
     def shapes(self, segments: Segments) -> Chunk:
         """The shapes of a chunk, without waiting for the clock to compile."""
-        clock, steps = self.job.clock, self.plan.capacity
+        clock, steps = self._clock, self.plan.capacity
         size, array = clock.batching.size, jax.ShapeDtypeStruct
         ticks = Ticks(
             array((), np.int32),
@@ -109,7 +110,7 @@ class Chunks:
         if self._ticks is None:
             ticks = Ticks(first, None, None, None)
         else:
-            ticks = self._ticks(self.job.clock, seed, first)
+            ticks = self._ticks(self._clock, seed, first)
         chunk = Chunk(*self._table(segments), ticks, None, self.shape_for(segments))
         if self._windowed:
             rows = np.asarray(ticks.rows)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdescent.core.blocks import Blocks, over_rows
 from jaxdescent.core.clock import key_data
 from jaxdescent.core.program import TileInputs
-from jaxdescent.core.rows import Rows, block_of, row_shapes
+from jaxdescent.core.rows import Data, Rows, block_of, row_shapes
 from jaxdescent.core.state import Leaves, Point, Status
 from jaxdescent.core.traced import Traced, trace
 from jaxdescent.trace.cache import compiled
@@ -43,12 +43,14 @@ def blame_data_for_the_start(job: Job, start_scores: np.ndarray) -> None:
         _blame(job.data, "loss")
 
 
-def _first_key(shared: TileInputs) -> Any:
-    return key_data(shared.seed, 0) if shared.program.has_keys else None
+def _first_key(job: Job) -> np.ndarray | None:
+    return np.asarray(key_data(job.seeds[0], 0)) if job.program.has_keys else None
 
 
-def _gradient(function: Traced, shared: TileInputs, point: Point, blocks: Blocks | None) -> Leaves:
-    return over_rows(lambda rows: function(point, rows, _first_key(shared))[2], shared.data, blocks)
+def _gradient(
+    function: Traced, data: Data, point: Point, key: Any, blocks: Blocks | None
+) -> Leaves:
+    return over_rows(lambda rows: function(point, rows, key)[2], data, blocks)
 
 
 def _whole_gradient(job: Job, shared: TileInputs, memory: int) -> Leaves | None:
@@ -61,14 +63,14 @@ def _whole_gradient(job: Job, shared: TileInputs, memory: int) -> Leaves | None:
             blocks = choose_blocks(function, start, job.data, key, memory, GRADIENT_BYTES, str)
         except (MemoryError, TypeError, ValueError):  # in training, it may take one batch size only
             return None
-    args = function, shared, start
+    args = function, shared.data, start, _first_key(job)
     return list(map(np.asarray, compiled(_gradient, *args, blocks=blocks)(*args)))
 
 
 def _first_step(
-    shared: TileInputs, point: Point, factor: Any, size: int | None
+    shared: TileInputs, point: Point, factor: Any, key: Any, size: int | None
 ) -> tuple[Any, Any, Any]:
-    program, data, key = shared.program, shared.data, _first_key(shared)
+    program, data = shared.program, shared.data
     if size:
         data = block_of(data, 0, size, range(len(row_shapes(data))))
     value, _, grads = over_rows(
@@ -81,8 +83,9 @@ def _first_step(
 def first_step(job: Job, shared: TileInputs, point: Point) -> tuple[Any, Leaves, Leaves]:
     """The loss on the first rows, its gradient, and the params after one update."""
     factor = job.clock.schedule and np.ones((), job.clock.schedule.outputs.dtype)
-    step = compiled(_first_step, shared, point, factor, size=job.timeline.batching.size)
-    return jax.tree.map(np.asarray, step(shared, point, factor))
+    args = shared, point, factor, _first_key(job)
+    step = compiled(_first_step, *args, size=job.timeline.batching.size)
+    return jax.tree.map(np.asarray, step(*args))
 
 
 def _climbs(job: Job, shared: TileInputs) -> bool:

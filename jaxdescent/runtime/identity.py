@@ -103,7 +103,7 @@ def scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray) -> bool:
         lane, (params, state) = outcome.kept_lanes[row], take(outcome.kept, row)
         checks.append((lane, Point(params, state, job.start_of(lane).hyper), outcome.scores[lane]))
     for lane, point, saved in checks:
-        args = shared._replace(seed=job.seeds[lane % len(job.seeds)]), point
+        args = shared, point, job.seed_of(lane)
         if not are_close(np.array(compiled(score, *args)(*args)), saved):
             return False
     return True

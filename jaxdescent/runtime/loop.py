@@ -10,7 +10,7 @@ import numpy as np
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.checkpoint import Checkpoint
-from jaxdescent.runtime.choice import choose_engine
+from jaxdescent.runtime.choice import choose_engine, with_seeds_mixed_if_faster
 from jaxdescent.runtime.diagnosis import blame_data_for_the_start
 from jaxdescent.runtime.ledger import Ledger, refuse_if_too_large
 from jaxdescent.runtime.machine import Machine
@@ -84,10 +84,12 @@ def run_job(job: Job, config: Config, machine: Machine, checkpoint: Checkpoint |
         while True:
             waves = None
             try:
-                engine, reason = choose_engine(job, machine, "xla" if refusal else config.engine)
-                plan = make_plan(job, machine, engine)
+                asked = "xla" if refusal else config.engine
+                tiled = with_seeds_mixed_if_faster(job, machine, asked)
+                engine, reason = choose_engine(tiled, machine, asked)
+                plan = make_plan(tiled, machine, engine)
                 with Workers(plan.workers) as workers:
-                    waves = Waves(job, plan, shared, ledger, workers)
+                    waves = Waves(tiled, plan, shared, ledger, workers)
                     _run_waves(waves, checkpoint, bar)
             except KeyboardInterrupt:
                 ledger.was_interrupted = True

@@ -69,7 +69,7 @@ def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
         room = min(room, CPU_WAVE_BYTES)
     tiles = max(1, room // (lane_bytes(job) * engine.width * workers)) * workers
     settings = tiles * engine.width // len(job.seeds)
-    if job.clock.depends_on_seed:
+    if job.tiles_by_seed:
         settings = max(1, settings // engine.width) * engine.width
     steps, capacity = _chunk_steps(job, engine, machine)
     return Plan(

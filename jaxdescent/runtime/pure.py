@@ -20,11 +20,11 @@ def run_pure(job: Job) -> Outcome:
     timeline, program = job.timeline, job.program
     seed = jnp.asarray(job.seeds[0]).astype(jnp.uint32)
     data, validation = jax.tree.map(jnp.asarray, (job.data.whole(), job.validation.whole()))
-    shared = TileInputs(program, data, validation, seed)
+    shared = TileInputs(program, data, validation)
     start = jax.tree.map(jnp.asarray, job.first_start)
     # The start's scores only decide where to stop. A loss may have no derivative there.
-    start_scores = jnp.stack(score(*jax.lax.stop_gradient((shared, start))))
-    lane = first_lane(start, program.init(start), program.to_beat(jnp, start_scores))
+    start_scores = jnp.stack(score(*jax.lax.stop_gradient((shared, start)), seed))
+    lane = first_lane(start, program.init(start), program.to_beat(jnp, start_scores), seed)
     table = timeline.segments(0, timeline.steps)
     form = ChunkShape(
         timeline.batching.tail,
@@ -52,10 +52,12 @@ def run_pure(job: Job) -> Outcome:
         ), None
 
     (lane, log), _ = jax.lax.scan(one_segment, (lane, empty_log(shared, lane, form)), table)
-    scores = jnp.stack(score(shared, Point(*lane.kept, start.hyper)))
+    scores = jnp.stack(score(shared, Point(*lane.kept, start.hyper), seed))
     before = start_scores[0]
     if start.state:
-        before = score(*jax.lax.stop_gradient((shared, start._replace(state=lane.kept[1]))))[0]
+        before = score(*jax.lax.stop_gradient((shared, start._replace(state=lane.kept[1]))), seed)[
+            0
+        ]
         before = jnp.where(jnp.isfinite(before), before, start_scores[0])
     ends = timeline.history_steps
     blown = blew_up(jnp, before, scores[0], log.loss, ends, lane.status, lane.steps)

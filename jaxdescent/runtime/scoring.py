@@ -16,21 +16,20 @@ from jaxdescent.trace.job import Job
 class Scorer:
     def __init__(self, job: Job, engine: Engine, shared: TileInputs, workers: Workers):
         self.job, self.engine, self.shared, self.workers = job, engine, shared, workers
-        self.kernel = engine.compile(evaluate, job.first_start, shared)
+        self.kernel = engine.compile(evaluate, (job.first_start, job.seed_of(0)), shared)
 
     def scores(self, lanes: np.ndarray, points: Callable[[np.ndarray], Point]) -> np.ndarray:
         """The scores of each lane. `points(lanes)` is asked for one tile at a time."""
         job, engine, placed = self.job, self.engine, self.engine.share(self.shared)
         scores = np.empty((len(lanes), job.score_counts[0]), job.score_dtype)
 
-        def score_tile(tile: tuple[int, np.ndarray]) -> None:
-            group, places = tile
-            state = engine.load(points(padded(lanes[places], engine.width)))
-            shared = placed._replace(seed=engine.share(np.asarray(job.seeds[group])))
-            columns = engine.unload(self.kernel(state, shared)[0])
+        def score_tile(places: np.ndarray) -> None:
+            filled = padded(lanes[places], engine.width)
+            tile = engine.load((points(filled), job.seed_of(filled)))
+            columns = engine.unload(self.kernel(tile, placed)[0])
             scores[places] = np.stack(columns, axis=-1)[: len(places)]
 
-        self.workers.map(score_tile, cut(job, lanes, engine.width, job.program.has_keys))
+        self.workers.map(score_tile, (places for _, places in cut(job, lanes, engine.width, False)))
         return scores
 
     def at_start(self, lanes: np.ndarray) -> np.ndarray:

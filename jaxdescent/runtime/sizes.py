@@ -32,7 +32,8 @@ def step_cost(job: Job) -> Cost:
     program = job.program
     gradient, update = _cost(program.gradient, program.gradient_blocks), cost_of(program.update)
     work = (a + b for a, b in zip(gradient[:-1], update[:-1], strict=True))
-    return Cost(*work, peak_bytes=max(gradient.peak_bytes, update.peak_bytes))  # type: ignore[misc]
+    peak = max(gradient.peak_bytes + batch_bytes(job), update.peak_bytes)
+    return Cost(*work, peak_bytes=peak)  # type: ignore[misc]
 
 
 def working_bytes(job: Job) -> int:
@@ -47,6 +48,11 @@ def working_bytes(job: Job) -> int:
     return max(peaks)
 
 
+def batch_bytes(job: Job) -> int:
+    """Of the rows that a lane gathers for itself in a step."""
+    return nbytes(job.data.shapes(job.timeline.batching.size or 0)) if job.mixes_seeds else 0
+
+
 def pooled_lanes(job: Job) -> int:
     """How many lanes share a clock, and so may share a tile."""
-    return job.lanes // len(job.seeds) if job.clock.depends_on_seed else job.lanes
+    return job.lanes // len(job.seeds) if job.tiles_by_seed else job.lanes

@@ -59,14 +59,14 @@ def pack(job: Job, engine: Engine, lanes: np.ndarray, state: Lane, step: int) ->
             state.status[places] == RUNNING,
             step,
         )
-        for group, places in cut(job, lanes, engine.width, job.clock.depends_on_seed)
+        for group, places in cut(job, lanes, engine.width, job.tiles_by_seed)
     ]
 
 
 def lane_shapes(job: Job) -> Lane:
     start = job.first_start
     best = job.program.to_beat(np, np.zeros(job.score_counts[0], job.score_dtype))
-    return shape_of(first_lane(start, job.program.init.outputs, best))
+    return shape_of(first_lane(start, job.program.init.outputs, best, job.seed_of(0)))
 
 
 def _init_tile(init: Traced, starts: Point) -> Any:
@@ -84,6 +84,6 @@ def first_lanes(job: Job, width: int) -> Callable[[np.ndarray, np.ndarray], Lane
     def build(lanes: np.ndarray, scores: np.ndarray) -> Lane:
         starts = job.start_of(lanes)
         opt_state = jax.tree.map(np.asarray, init(program.init, starts))
-        return first_lane(starts, opt_state, program.to_beat(np, scores))
+        return first_lane(starts, opt_state, program.to_beat(np, scores), job.seed_of(lanes))
 
     return build

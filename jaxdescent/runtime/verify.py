@@ -33,13 +33,14 @@ def _trial_lanes(job: Job, attempt: int) -> Lane:
         low, high = (0.1, 0.2) if jnp.issubdtype(leaf.dtype, jnp.floating) else (1, 4)
         return rng.uniform(low, high, (2, *leaf.shape)).astype(leaf.dtype)
 
-    start = job.start_of(np.array([0, job.lanes - 1]))
+    lanes = np.array([0, job.lanes - 1])
+    start = job.start_of(lanes)
     rates = np.array([0.01, 0.003], start.hyper[0].dtype)
     point = Point(list(map(shaken, start.params)), start.state, [rates, *start.hyper[1:]])
     opt_state = list(map(filled, job.program.init.outputs))
     # With no score to beat, rounding cannot decide whether a lane has gained.
     best = job.program.to_beat(np, np.full((2, job.score_counts[0]), np.nan, job.score_dtype))
-    return first_lane(point, opt_state, best)
+    return first_lane(point, opt_state, best, job.seed_of(lanes))
 
 
 def _trial_segments(job: Job) -> list[Segments]:
@@ -71,7 +72,7 @@ class Trial:
         self.reference = XlaEngine((jax.local_devices(backend="cpu")[0],), 1, 0, 0.0, _QUICKLY)
         lane, chunk = lane_shapes(job), chunks.shapes(_trial_segments(job)[0])
         self._advance = self.reference.compile(advance, lane, (shared, chunk))
-        self._evaluate = self.reference.compile(evaluate, lane.now, shared)
+        self._evaluate = self.reference.compile(evaluate, (lane.now, lane.seed), shared)
 
     def _same(self, kernel: Kernel, reference: Kernel, lanes: Any, inputs: Any) -> bool:
         engine, xla = self.engine, self.reference
@@ -93,6 +94,8 @@ class Trial:
         for attempt in range(2):
             lanes = _trial_lanes(self.job, attempt)
             steps = (self._same(advancing, self._advance, lanes, (self.shared, c)) for c in chunks)
-            if all(steps) and self._same(evaluating, self._evaluate, lanes.now, self.shared):
+            if all(steps) and self._same(
+                evaluating, self._evaluate, (lanes.now, lanes.seed), self.shared
+            ):
                 return True
         raise UnsupportedError("this program: its kernel disagreed with XLA on a trial step")

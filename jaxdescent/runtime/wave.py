@@ -54,14 +54,9 @@ class Waves:
         if self.engine.name == "fused":
             cached((Trial, kernel, self.scorer.kernel), (), verify)
         wait_for_compilers()
-        self._seeds = [self.engine.share(np.asarray(seed)) for seed in job.seeds[: self._clocks]]
         self.lanes, self.step = np.zeros(0, int), 0  # no lanes between two waves
         self.tiles: list[Tile] = []
         self.is_whole = True  # False while lanes are being moved, when nothing may be saved
-
-    @property
-    def _clocks(self) -> int:
-        return len(self.job.seeds) if self.job.clock.depends_on_seed else 1
 
     def _kernel(self, segments: Segments) -> Any:
         form = self.chunks.shape_for(segments)
@@ -85,7 +80,7 @@ class Waves:
             state = self._first_lanes(filled, self.ledger.outcome.start_scores[filled])
             return Tile(part[0], own, self.engine.load(state), np.ones(len(own), bool), 0)
 
-        parts = cut(self.job, lanes, self.engine.width, self.job.clock.depends_on_seed)
+        parts = cut(self.job, lanes, self.engine.width, self.job.tiles_by_seed)
         tiles = self.workers.map(new_tile, parts)
         with self._changing():
             self.ledger.open_wave(lanes)
@@ -174,8 +169,7 @@ class Waves:
         )
 
     def _advance(self, tile: Tile, kernel: Any, chunk: Future[Any], segments: Segments) -> None:
-        shared = self.shared._replace(seed=self._seeds[tile.group])
-        tile.state, log = kernel(tile.state, (shared, chunk.result()))
+        tile.state, log = kernel(tile.state, (self.shared, chunk.result()))
         self._read_log(tile)  # the chunk before, so that an accelerator always has one queued
         tile.unread = log, segments
         tile.step = int(segments.begin[-1] + segments.full[-1] + segments.tail[-1])

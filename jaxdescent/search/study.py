@@ -56,7 +56,7 @@ class Study:
     def start_scores(self) -> dict[str, float]:
         """The loss and the metrics of the params as they are."""
         job = self.job(Factory(sgd), [np.zeros(1)], self._some_axes, lanes=1)
-        args = job.shared(), job.first_start
+        args = job.shared(), job.first_start, job.seed_of(0)
         scores = map(float, compiled(score, *args)(*args))
         return dict(zip(self.config.score_names, scores, strict=True))
 

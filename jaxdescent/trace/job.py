@@ -47,6 +47,14 @@ class Job:
     record_params: bool
     streams: bool  # whether the data stays on the host
     streams_validation: bool
+    mixes_seeds: bool = False  # whether lanes with different batches may share a tile
+
+    @property
+    def tiles_by_seed(self) -> bool:
+        return self.clock.depends_on_seed and not self.mixes_seeds
+
+    def seed_of(self, lanes: Any) -> np.ndarray:
+        return np.asarray(self.seeds[lanes % len(self.seeds)])
 
     @property
     def lanes(self) -> int:
@@ -74,10 +82,9 @@ class Job:
         return jax.tree.map(lambda leaf: leaf[0, ...], Point(*self.starts, self.hyper))
 
     def shared(self) -> TileInputs:
-        """What its lanes share, for the first seed."""
         data = self.data.hosted() if self.streams else self.data.whole()
         held_out = self.validation.hosted() if self.streams_validation else self.validation.whole()
-        return TileInputs(self.program, data, held_out, np.asarray(self.seeds[0]))
+        return TileInputs(self.program, data, held_out)
 
     def start_of(self, lanes: np.ndarray) -> Point:
         setting, seed = np.divmod(lanes, len(self.seeds))
