@@ -10,8 +10,8 @@ import optax
 def trainer(loss, factory, batch_size, epochs):
     """`(rate, params, data, key, validation) -> (params, mean loss of each epoch, final loss)`.
 
-    `key=None` keeps the rows in order. With validation, each epoch also gives its loss there. A loss
-    that names `key` gets a fresh one each step.
+    `key=None` keeps the rows in order. With validation, each epoch also gives its loss there.
+    A loss that names `key` gets a fresh one each step.
     """
     is_noisy = "key" in inspect.signature(loss).parameters
 

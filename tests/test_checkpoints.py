@@ -11,6 +11,8 @@ import pytest
 
 import jaxdescent as jd
 from jaxdescent.runtime import checkpoint, plan, wave
+from jaxdescent.runtime.machine import this_machine
+from jaxdescent.search import study
 from tests.common import cpu_only, line_loss, output_of, regression, start_python
 
 PARAMS, DATA = regression()
@@ -93,9 +95,9 @@ def test_every_call_resumes_after_every_few_chunks(call, options, tmp_path, monk
 
     expected, save, saves = outcome(), checkpoint.Checkpoint.save, []
 
-    def crashing(self, waves):
-        save(self, waves)
-        saves.append(waves.step)
+    def crashing(self, progress):
+        save(self, progress)
+        saves.append(progress)
         if len(saves) % 3 == 0:
             raise ConnectionError
 
@@ -129,7 +131,7 @@ CALL = {
         ({"loss": lambda p, b: 2 * line_loss(p, b)}, "loss"),
         ({"batch_size": 4}, "batch_size"),
         ({"optimizer": optax.lion}, "optimizer"),
-        ({"seeds": 2}, "seeds"),
+        ({"seeds": [1, 2]}, "seeds"),
         ({"schedule": "linear"}, "schedule"),
     ],
 )
@@ -156,12 +158,13 @@ def test_ctrl_c_saves_first_even_between_two_tiles_of_a_chunk(where, tmp_path, m
     monkeypatch.setattr(plan, "BRIEFEST_CHUNK_SECONDS", 0)
     monkeypatch.setattr(checkpoint.Checkpoint, "is_due", lambda self: False)
     call = CALL | {"learning_rates": [0.1, 1e30], "seeds": 6, "epochs": 8, "engine": "xla"}
+    monkeypatch.setattr(study, "this_machine", lambda m: this_machine(m)._replace(widest=2))
     advance, advanced, pressed = wave.Waves._advance, [], threading.Semaphore()
     monkeypatch.setattr(wave.Waves, "_advance", lambda *args: advanced.append(advance(*args)))
     expected, unbroken, method = jd.sweep(**call).outcome, len(advanced), getattr(wave.Waves, where)
 
     def pressing(*args):
-        if len(advanced) > 18 and pressed.acquire(blocking=False):
+        if len(advanced) > unbroken // 2 and pressed.acquire(blocking=False):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.1)
         return method(*args)

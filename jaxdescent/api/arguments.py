@@ -143,7 +143,7 @@ def checked(given: Mapping[str, Any]) -> Config:
         None if args["checkpoint"] is None else Path(args["checkpoint"]).expanduser()
     )
     args["seeds"] = read_seeds(args["seeds"], given["seed"])
-    args["keep"] = one_of("keep", given.get("keep", "all"), ["all", "best"])
+    args["keep"] = one_of("keep", given.get("keep", "state"), ["all", "best", "state"])
     if (prune := given.get("prune")) is None or isinstance(prune, bool):
         args["halvings"] = DEFAULT_HALVINGS if prune else 0
     else:

@@ -66,7 +66,7 @@ def compare(
     seeds: int | Sequence[int] | None = None,
     grid: Mapping[str, Any] | None = None,
     prune: bool | int = False,
-    keep: Literal["all", "best"] = "all",
+    keep: Literal["all", "best", "state"] = "all",
     optimizer: Optimizer | None = None,
     epochs: int | None = None,
     steps: int | None = None,

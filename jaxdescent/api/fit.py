@@ -20,6 +20,7 @@ def fit(
     *,
     learning_rate: chex.Numeric | None = None,
     settings: Mapping[str, Any] | None = None,
+    resume: Run | str | PathLike[str] | None = None,
     optimizer: Optimizer = "adam",
     epochs: int | None = None,
     steps: int | None = None,
@@ -55,6 +56,8 @@ def fit(
         learning_rate: Needed unless the optimizer is built or has its own; 1e-3 for our Adam.
         settings: Further values, each for the loss, a metric or the optimizer's factory, whichever
             names it. A new number compiles nothing, wherever it can be traced.
+        resume: An earlier run of this call, the file it was saved to, or its checkpoint folder.
+            Only the missing steps are done.
         optimizer: A factory such as `jd.sgd` or `optax.lion`, the name of one of ours, or a built
             optax transformation. The default is `jd.adam`.
         epochs, steps: The budget; exactly one.
@@ -89,7 +92,7 @@ def fit(
     >>> print(f"{run.params['slope']:.3f} {run.params['offset']:.3f}")
     2.000 1.000
     """
-    return run_once(checked(locals()), learning_rate, settings)
+    return run_once(checked(locals()), learning_rate, settings, resume)
 
 
 @with_hints
@@ -99,6 +102,7 @@ def minimize(
     *,
     learning_rate: chex.Numeric | None = None,
     settings: Mapping[str, Any] | None = None,
+    resume: Run | str | PathLike[str] | None = None,
     optimizer: Optimizer = "adam",
     epochs: int | None = None,
     steps: int | None = None,
@@ -139,4 +143,4 @@ def minimize(
     >>> run.status, run.steps
     ('converged', 50)
     """
-    return run_once(checked(locals() | {"loss": f, "params": x0}), learning_rate, settings)
+    return run_once(checked(locals() | {"loss": f, "params": x0}), learning_rate, settings, resume)

@@ -22,10 +22,11 @@ def sweep(
     *,
     learning_rates: ArrayLike | None = None,
     trials: Mapping[str, Any] | Any = None,
+    resume: Sweep | str | PathLike[str] | None = None,
     seeds: int | Sequence[int] | None = None,
     grid: Mapping[str, Any] | None = None,
     prune: bool | int = False,
-    keep: Literal["all", "best"] = "all",
+    keep: Literal["all", "best", "state"] = "all",
     optimizer: Optimizer = "adam",
     epochs: int | None = None,
     steps: int | None = None,
@@ -63,7 +64,10 @@ def sweep(
             factory or to the loss, whichever names it.
         prune: Stop the worse half of the settings at an eighth, a quarter and half of the budget;
             or give the number of halvings. Short horizons can favour the wrong rate.
-        keep: "best" holds on to the params of the best setting only.
+        keep: "best" holds on to the params of the best setting only. "state" also holds each
+            run's `opt_state`, which resuming with a longer budget needs.
+        resume: An earlier sweep, the file that it was saved to, or its checkpoint folder. Only the
+            missing runs and steps are done.
 
     Returns:
         A `Sweep`, with arrays shaped `(rates, *grid axes, seeds)` or `(trials, seeds)`, the `best`
@@ -85,4 +89,4 @@ def sweep(
         table = read_table(trials)
     else:
         raise ValueError("trials was given with learning_rates or grid; make those its columns")
-    return Search(config, table).run(table)
+    return Search(config, table, resume=resume).run(table)

@@ -20,7 +20,7 @@ def tune(
     seeds: int | Sequence[int] | None = None,
     grid: Mapping[str, Any] | None = None,
     prune: bool | int = False,
-    keep: Literal["all", "best"] = "all",
+    keep: Literal["all", "best", "state"] = "all",
     optimizer: Optimizer = "adam",
     epochs: int | None = None,
     steps: int | None = None,

@@ -42,6 +42,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def marks(steps: int, stride: int) -> np.ndarray:
+    """Each multiple of the stride, and the end."""
+    return np.append(np.arange(stride, steps, stride), steps)
+
+
 def history_stride(steps: int, steps_per_epoch: int, length: int) -> int:
     """Steps between history entries: whole epochs if that leaves enough of a curve."""
     stride = ceil_div(steps, length)
@@ -83,8 +88,8 @@ class Timeline:
         return min(steps, sum(steps // period + 1 for period in self._periods()) + 1)
 
     def segments(self, start: int, stop: int) -> Segments:
-        marks = [np.arange((start // p + 1) * p, stop, p) for p in self._periods()]
-        end = np.unique(np.concatenate([*marks, [stop]]))
+        cuts = [np.arange((start // p + 1) * p, stop, p) for p in self._periods()]
+        end = np.unique(np.concatenate([*cuts, [stop]]))
         begin = np.concatenate([[start], end[:-1]])
 
         def due(period: int) -> np.ndarray:
@@ -97,15 +102,14 @@ class Timeline:
         columns = (begin, end - begin - tail, tail, snapshot, check, evaluation, *slots)
         return Segments(*(column.astype(np.int32) for column in columns))
 
-    def _marks(self, stride: int) -> np.ndarray:
-        return np.append(np.arange(stride, self.steps, stride), self.steps)
-
     @property
     def history_steps(self) -> np.ndarray:
         """The step at which each slot of the history ends."""
-        return self._marks(self.stride)
+        return marks(self.steps, self.stride)
 
     @property
     def evaluation_steps(self) -> np.ndarray:
         """The step of each evaluation that the history keeps."""
-        return self._marks(self.evaluation_stride) if self.evaluate_every else np.zeros(0, int)
+        return (
+            marks(self.steps, self.evaluation_stride) if self.evaluate_every else np.zeros(0, int)
+        )

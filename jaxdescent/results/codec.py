@@ -1,6 +1,7 @@
 """Values and pytrees as JSON that refers to arrays by name. Decoding imports and runs nothing."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -79,6 +80,17 @@ class Encoder:
         return {"named_tuple" if is_named_tuple else "object": items, "class": type(value).__name__}
 
 
+@functools.cache
+def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
+    made: Any = collections.namedtuple(name, fields)  # type: ignore[misc]
+    made.__reduce__ = lambda self: (_named_tuple, (name, self._asdict()))  # no module holds it
+    return made
+
+
+def _named_tuple(name: str, fields: dict[str, Any]) -> Any:
+    return _tuple_class(name, tuple(fields))(**fields)
+
+
 class Decoder:
     def __init__(self, arrays: dict[str, np.ndarray]):
         self.arrays = arrays
@@ -118,7 +130,7 @@ class Decoder:
                 return collections.OrderedDict(self._items(items))
             case {"named_tuple": items, "class": name}:
                 fields = dict(self._items(items))
-                return collections.namedtuple(name, list(fields))(**fields)
+                return _named_tuple(name, fields)
             case {"object": items, "class": name}:
                 self.stand_ins.add(name)
                 return dict(self._items(items))

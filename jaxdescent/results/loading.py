@@ -21,6 +21,7 @@ from jaxdescent.results.saving import RUN, SWEEP
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.runtime import archive
 from jaxdescent.runtime.landscape import Deferred
+from jaxdescent.runtime.progress import Paused, Progress
 from jaxdescent.trace.frameworks import unpack
 from jaxdescent.trace.job import Outcome, Ranking
 
@@ -31,7 +32,7 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
         has_nan = saved["status"] == "diverged" and saved["validation_loss"] is not None
         return (
             saved
-            | {"fault": "", "made_by": None}
+            | {"fault": "", "made_by": None, "opt_state": None}
             | ({"validation_loss": math.inf} if has_nan else {})
         )
     if saved["kind"] == "sweep":
@@ -51,6 +52,11 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {
         part: {k: _from_version_1(v) for k, v in s.items()} for part, s in parts.items()
     }
+
+
+def _progress(saved: dict[str, Any]) -> Progress:
+    outcome = saved["outcome"] and Outcome(**saved["outcome"])
+    return Progress(**saved)._replace(paused=Paused(*saved["paused"]), outcome=outcome)
 
 
 class _Merged(Packaging):
@@ -116,6 +122,7 @@ class _Builder:
 
     def result(self, saved: dict[str, Any]) -> Any:
         made_by = Recipe(**saved["made_by"]) if saved.get("made_by") else None
+        progress = tuple(map(_progress, saved.get("progress", ())))
         if saved["kind"] == "run":
             params, state = self.layout(saved["model"]).rebuild([], [])
             history = History(
@@ -127,6 +134,7 @@ class _Builder:
                 state,
                 history=history,
                 made_by=made_by,
+                progress=progress,
                 surface=None,
                 **{name: saved[name] for name in RUN},
             )
@@ -138,6 +146,7 @@ class _Builder:
                     made_by=made_by,
                     **saved["legend"],
                 ),
+                progress=progress,
                 ranking=Ranking(*saved["ranking"]),
                 outcome=Outcome(**saved["outcome"]),
                 stability_limit=Deferred.known(saved["stability_limit"]),
@@ -150,14 +159,9 @@ class _Builder:
         return Comparison(sweeps, finals, saved["step_seconds"], saved["asked_target"])
 
 
-def load(path: str | os.PathLike[str], *, like: Any = None, like_state: Any = None) -> Any:
-    """Read a `Run`, `Sweep` or `Comparison` that its `save` wrote.
-
-    A file holds data and no code. For params of a class of their own, such as a Flax or Equinox
-    model, pass any instance as `like` (and for such a state, `like_state`). Without it they come
-    back as nested dicts of the same arrays.
-    """
-    version, content, arrays = archive.read(Path(path).expanduser())
+def read_result(path: Path, like: Any = None, like_state: Any = None) -> tuple[Any, set[str]]:
+    """With the names of the classes and functions that could not be rebuilt."""
+    version, content, arrays = archive.read(path)
     if content["kind"] != "result":
         raise ValueError(
             f"path {str(path)!r} is a checkpoint; repeat the call that made it to get its result"
@@ -165,9 +169,20 @@ def load(path: str | os.PathLike[str], *, like: Any = None, like_state: Any = No
     decode = Decoder(arrays)
     saved = decode(content["result"])
     result = _Builder(like, like_state).result(_from_version_1(saved) if version == 1 else saved)
-    if decode.stand_ins and like is None and like_state is None:
+    return result, decode.stand_ins
+
+
+def load(path: str | os.PathLike[str], *, like: Any = None, like_state: Any = None) -> Any:
+    """Read a `Run`, `Sweep` or `Comparison` that its `save` wrote.
+
+    A file holds data and no code. For params of a class of their own, such as a Flax or Equinox
+    model, pass any instance as `like` (and for such a state, `like_state`). Without it they come
+    back as nested dicts of the same arrays.
+    """
+    result, stand_ins = read_result(Path(path).expanduser(), like, like_state)
+    if stand_ins and like is None and like_state is None:
         warnings.warn(
-            f"the file cannot hold the code of {', '.join(sorted(decode.stand_ins))}, so dicts and "
+            f"the file cannot hold the code of {', '.join(sorted(stand_ins))}, so dicts and "
             "names stand in for them; pass like=<a model built the same way> to get them back",
             stacklevel=2,
         )

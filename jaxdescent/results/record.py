@@ -1,7 +1,7 @@
 """What one run holds, and what the arrays of many mean."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import STATUS_NAMES
+from jaxdescent.runtime.progress import Progress
 
 # The loss at each row of an array of params.
 Surface = Callable[[Any], Any]
@@ -96,12 +97,14 @@ class RunRecord:
     learning_rate: Any  # None if the optimizer came built
     history: History
     settings: dict[str, Any]  # its other values: from `settings`, a grid or a table of trials
-    seed: int | None = field(metadata={"static": True})
-    engine: str = field(metadata={"static": True})
-    engine_reason: str = field(metadata={"static": True})
-    made_by: Recipe | None = field(metadata={"static": True})
-    surface: Surface | None = field(metadata={"static": True})  # for plots
-    fault: str = field(default="", metadata={"static": True})  # why no rate would have helped
+    opt_state: Any  # None unless the run could go on from it
+    seed: int | None
+    engine: str
+    engine_reason: str
+    made_by: Recipe | None
+    surface: Surface | None  # for plots
+    fault: str = ""  # why no rate would have helped
+    progress: tuple[Progress, ...] = ()  # for `resume`. No part of the pytree, so JAX drops it
 
 
 def to_device(array: np.ndarray) -> Any:

@@ -1,7 +1,7 @@
 """The result of one run."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import jax
@@ -20,10 +20,10 @@ from jaxdescent.results.record import (
     to_device,
 )
 from jaxdescent.results.tables import Table, sentence
+from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.job import Outcome
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Run(RunRecord):
     """`loss` is the objective over all the data at `params`, and infinite if the run diverged."""
@@ -72,6 +72,25 @@ class Run(RunRecord):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run to one file, which `jd.load` reads."""
         saving.save(saving.described_run(self), path)
+
+
+_STATIC = ["seed", "engine", "engine_reason", "made_by", "surface", "fault"]
+_ARRAYS = [field.name for field in fields(Run) if field.name not in (*_STATIC, "progress")]
+jax.tree_util.register_dataclass(Run, _ARRAYS, _STATIC, drop_fields=["progress"])
+
+
+def filled(slots: Any, leaves: Any) -> Any:
+    return jax.tree.map(lambda slot: slot.fill([], leaves), slots)
+
+
+def opt_state_of(progress: Progress, lane: int) -> Any:
+    rows = np.flatnonzero(progress.paused.lanes == lane)
+    leaves = {
+        s.index: to_device(progress.paused.state[s.index][row])
+        for row in rows
+        for s in jax.tree.leaves(progress.opt_state)
+    }
+    return filled(progress.opt_state, leaves) if len(rows) else None
 
 
 def _history(legend: Legend, step: Any, loss: Any, params: Any, evaluations: Any) -> History:
@@ -138,7 +157,7 @@ def _on_device(layout: Layout, params: Any, state: Any) -> Any:
     return jax.tree.map(to_device, (narrowed, state))
 
 
-def traced_run(legend: Legend, outcome: Outcome, rate: Any) -> Run:
+def traced_run(legend: Legend, outcome: Outcome, rate: Any, opt_state: Any) -> Run:
     """Under a transformation shapes are fixed, so the history is NaN after the run has stopped."""
     step = np.append(0, legend.history_steps)
     losses = jnp.append(legend.mean_losses(outcome.losses), jnp.nan)
@@ -157,6 +176,7 @@ def traced_run(legend: Legend, outcome: Outcome, rate: Any) -> Run:
         learning_rate=rate,
         history=_history(legend, step, losses, path, evaluations),
         settings={},
+        opt_state=opt_state,
         seed=None,
         engine="xla",
         engine_reason="the call is inside a JAX transformation",

@@ -11,8 +11,9 @@ import numpy as np
 from jaxdescent.core.state import STATUS_NAMES
 from jaxdescent.results.noise import Confirmation
 from jaxdescent.results.record import Legend, Recipe, metrics_among
-from jaxdescent.results.run import Run, run_of
+from jaxdescent.results.run import Run, opt_state_of, run_of
 from jaxdescent.runtime.landscape import Deferred
+from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.job import Outcome, Ranking
 
 
@@ -36,6 +37,7 @@ class SweepRecord:
     is_random: bool  # whether another seed could give another run
     unranked: tuple[str, ...]  # the axes that change what the score means
     fault: str  # why no rate could help, if that is known
+    progress: tuple[Progress, ...]  # of each job, for `resume`
     confirmation: Confirmation | None = None
 
     @property
@@ -110,6 +112,12 @@ class SweepRecord:
     def _slice(self) -> tuple[int, ...]:
         return self.best_index[1:-1] if self.best_index else (0,) * len(self.grid)
 
+    def _opt_state(self, lane: int) -> Any:
+        for progress in self.progress:
+            if len(progress.paused.lanes) and len(own := np.flatnonzero(progress.numbers == lane)):
+                return opt_state_of(progress, own[0])
+        return None
+
     def __len__(self) -> int:
         return len(self.learning_rates)
 
@@ -120,13 +128,15 @@ class SweepRecord:
             raise TypeError(f"the sweep has shape {self.shape}; index it as [{', '.join(axes)}]")
         places = [range(n)[operator.index(i)] for n, i in zip(self.shape, index, strict=False)]
         rate, *chosen, seed = places + [0] * (len(axes) - len(index))
+        lane = int(np.ravel_multi_index((rate, *chosen, seed), self.shape))
         return run_of(
             self.legend,
             self.outcome,
-            int(np.ravel_multi_index((rate, *chosen, seed), self.shape)),
+            lane,
             self.learning_rates[rate],
             {name: values[i] for (name, values), i in zip(self.grid.items(), chosen, strict=True)}
             | {name: values[rate] for name, values in self.trials.items()},
+            opt_state=self._opt_state(lane),
             seed=int(self.seeds[seed]),
             engine=self.engine,
             engine_reason=self.engine_reason,

@@ -17,6 +17,7 @@ RUN = [
     "steps",
     "learning_rate",
     "settings",
+    "opt_state",
     "seed",
     "engine",
     "engine_reason",
@@ -63,11 +64,20 @@ def _as_dict(fields: Any) -> dict[str, Any] | None:
     return None if fields is None else fields._asdict()
 
 
+def _described_progress(result: Any) -> list[dict[str, Any]]:
+    parts = [progress._asdict() for progress in result.progress]
+    return [
+        part | {"paused": list(part["paused"]), "outcome": _as_dict(part["outcome"])}
+        for part in parts
+    ]
+
+
 def described_run(run: Any) -> dict[str, Any]:
     return {
         "kind": "run",
         **_fields(run, RUN),
         "made_by": _as_dict(run.made_by),
+        "progress": _described_progress(run),
         "history": _fields(run.history, _HISTORY),
         "model": _parts(run.params, run.state),
         "path": _parts(run.history.params, None),
@@ -81,6 +91,7 @@ def described_sweep(sweep: Any) -> dict[str, Any]:
         "kind": "sweep",
         **_fields(sweep, SWEEP),
         "made_by": _as_dict(sweep.made_by),
+        "progress": _described_progress(sweep),
         "legend": _fields(sweep.legend, _LEGEND),
         "outcome": _fields(sweep.outcome, _OUTCOME),
         "ranking": [sweep.ranking.column, sweep.ranking.sign],

@@ -1,6 +1,7 @@
-"""Saves a running job between two chunks, and puts it back."""
+"""A job's `Progress` in a file, saved between two chunks."""
 
 import glob
+import re
 import shutil
 import time
 from pathlib import Path
@@ -10,18 +11,9 @@ import filelock
 import jax
 import numpy as np
 
-from jaxdescent.core.state import Status
-from jaxdescent.runtime import archive, format1
-from jaxdescent.runtime.identity import (
-    are_close,
-    calls_back,
-    identity_of,
-    scores_still_hold,
-    witness,
-)
-from jaxdescent.runtime.tiles import lane_shapes
-from jaxdescent.runtime.wave import Waves
-from jaxdescent.trace.job import Job
+from jaxdescent.runtime import archive
+from jaxdescent.runtime.progress import NONE_PAUSED, Paused, Progress
+from jaxdescent.trace.job import Outcome
 
 LEAST_SECONDS = 2.0  # between saves
 MOST_SHARE = 0.025  # of the time that saving may take
@@ -31,37 +23,67 @@ def _host() -> str:
     return f"-host{jax.process_index()}" if jax.process_count() > 1 else ""
 
 
-def has_version_1(folder: Path, name: str) -> bool:
-    """Whether this file is still as that version wrote it. A finished one always stays so."""
-    return (archive.header(folder / f"{name}{_host()}.safetensors") or {}).get("version") == 1
+def calls_in(folder: Path, name: str = ".*") -> dict[Path, dict[str, Any]]:
+    """What each of this host's checkpoints under this name says of its call."""
+    files = (
+        f
+        for f in sorted(folder.glob("*.safetensors"))
+        if re.fullmatch(rf"{name}(-\d+)?{_host()}", f.stem)
+    )
+    contents = {file: (archive.header(file) or {}).get("content", {}) for file in files}
+    return {file: c for file, c in contents.items() if c.get("kind") == "checkpoint"}
 
 
-def first_version_in(folder: Path) -> int:
-    """The format version under which the folder's call was first made."""
-    documents = filter(None, map(archive.header, folder.glob("*.safetensors")))
-    saved = [d["content"] for d in documents if d["content"]["kind"] == "checkpoint"]
-    return min((content.get("began_as", 1) for content in saved), default=archive.VERSION)
-
-
-class OtherCallError(ValueError):
-    """The checkpoint was made by a call that differs from this one in `different`."""
-
-    different: list[str]
+def read_progress(path: Path) -> Progress:
+    version, call, arrays = archive.read(path)
+    if call["kind"] != "checkpoint":
+        raise ValueError(f"{str(path)!r} is a saved result; give checkpoint another folder")
+    *by_lane, kept_lanes = archive.in_order("outcome", arrays)
+    lanes = arrays.get("live", NONE_PAUSED.lanes)
+    steps = arrays["live_steps"] if version > 1 else np.full(len(lanes), call["step"])
+    if version == 1:
+        call["version_1"] = call.pop("identity")
+    # The leaves of the path and of what is kept go in one list until a job gives them a structure.
+    status, taken, scores, start_scores, losses, evaluations, *rest = by_lane
+    outcome = Outcome(
+        status, taken, scores, start_scores, losses, evaluations, rest, ([], []), kept_lanes
+    )
+    return Progress(
+        call,
+        archive.in_order("hyper", arrays),
+        arrays.get("seeds", NONE_PAUSED.lanes),
+        arrays.get("starts", NONE_PAUSED.lanes),
+        arrays["done"],
+        arrays.get("wave", NONE_PAUSED.lanes),
+        Paused(lanes, steps, archive.in_order("lane", arrays)),
+        outcome,
+    )
 
 
 class Checkpoint:
     """One job's file. It holds the folder's lock for the length of a `with` block.
 
-    A call may run several jobs, each with its own `name`. `settings` describes all of the call's.
+    `settings` describes those of the whole call, as format version 1 did.
     """
 
-    def __init__(self, folder: Path, name: str, settings: str, began_as: int):
-        if folder.exists() and not folder.is_dir():
-            raise NotADirectoryError(f"checkpoint {str(folder)!r} is a file; give a folder")
-        self._path = folder / f"{name}{_host()}.safetensors"
-        self._lock = filelock.FileLock(folder / f".jaxdescent{_host()}.lock", timeout=0)
-        self._settings, self._began_as = settings, began_as
+    def __init__(self, path: Path, settings: str, began_as: int, may_grow: bool):
+        if path.parent.exists() and not path.parent.is_dir():
+            raise NotADirectoryError(f"checkpoint {str(path.parent)!r} is a file; give a folder")
+        self._path, self._settings, self._began_as, self.may_grow = (
+            path,
+            settings,
+            began_as,
+            may_grow,
+        )
+        self._lock = filelock.FileLock(path.parent / f".jaxdescent{_host()}.lock", timeout=0)
         self._next_save = time.monotonic() + LEAST_SECONDS
+
+    @staticmethod
+    def file(folder: Path, name: str) -> Path:
+        return folder / f"{name}{_host()}.safetensors"
+
+    def __str__(self) -> str:
+        return f"checkpoint {str(self._path.parent)!r}"
 
     def __enter__(self) -> "Checkpoint":
         folder = self._path.parent
@@ -84,77 +106,21 @@ class Checkpoint:
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_save
 
-    def save(self, waves: Waves) -> None:
-        began, arrays = time.monotonic(), {}
-        if len(waves.lanes):
-            arrays["wave"] = waves.lanes
-        if waves.tiles:
-            arrays["live"], arrays["live_steps"], state = waves.live_state()
-            arrays |= archive.numbered("lane", jax.tree.leaves(state._replace(seed=None)))
-        arrays |= archive.numbered("hyper", waves.job.hyper)
-        arrays |= archive.numbered("outcome", jax.tree.leaves(waves.ledger.outcome))
-        content = {
-            "kind": "checkpoint",
-            "identity": self._identity,
-            "witness": self._witness,
-            "began_as": self._began_as,
-            "jax": jax.__version__,
-            "step": waves.step,
-            "seconds": waves.ledger.seconds,
-        }
-        archive.write(self._path, content, arrays | {"done": waves.ledger.done})
+    def exists(self) -> bool:
+        return self._path.exists()
+
+    def read(self) -> Progress:
+        progress = read_progress(self._path)
+        return progress._replace(call=progress.call | {"settings": self._settings})
+
+    def save(self, progress: Progress) -> None:
+        began, paused = time.monotonic(), progress.paused
+        arrays = {name: getattr(progress, name) for name in ("seeds", "starts", "done", "wave")}
+        arrays |= {"live": paused.lanes, "live_steps": paused.steps}
+        arrays |= archive.numbered("lane", paused.state) | archive.numbered("hyper", progress.hyper)
+        arrays |= archive.numbered("outcome", jax.tree.leaves(progress.outcome))
+        archive.write(
+            self._path, progress.call | {"kind": "checkpoint", "began_as": self._began_as}, arrays
+        )
         now = time.monotonic()
         self._next_save = now + max(LEAST_SECONDS, (now - began) / MOST_SHARE)
-
-    def _refuse(self, different: list[str], content: dict[str, Any]) -> None:
-        version = [f"jax version ({content['jax']})"] * (content["jax"] != jax.__version__)
-        error = OtherCallError(
-            f"checkpoint {str(self._path.parent)!r} was made with different "
-            f"{'; '.join(different + version)}. Repeat the original call to resume it, or give "
-            "this call its own folder"
-        )
-        error.different = different
-        raise error
-
-    def _check_digests(self, job: Job, version: int, content: dict[str, Any]) -> list[str]:
-        """Raises if it is another call's. Gives the parts that digests cannot vouch for."""
-        unsure = ["loss, metrics or optimizer (a callback returns something else)"] * calls_back(
-            job
-        )
-        for saved, ours in zip(content["identity"], self._identity, strict=True):
-            different = [name for name in ours if saved[name] != ours[name]]
-            if version == 1:
-                different = [
-                    n for n in different if not format1.is_same_in_blocks(job, n, saved[n])
-                ]
-                unsure += [name for name in different if format1.was_revised(job, name)]
-            if different := [name for name in different if name not in unsure]:
-                self._refuse(different, content)
-        return unsure
-
-    def restore(self, waves: Waves) -> None:
-        """Put back what was saved, if anything. It comes before any `save`."""
-        job, ledger = waves.job, waves.ledger
-        self._identity = identity_of(job, self._settings, ledger.keep_all)
-        self._witness = witness(job) if calls_back(job) else None
-        if not self._path.exists():
-            return
-        version, content, arrays = archive.read(self._path)
-        if content["kind"] != "checkpoint":
-            raise ValueError(
-                f"{str(self._path)!r} is a saved result; give checkpoint another folder"
-            )
-        unsure = self._check_digests(job, version, content)
-        outcome = jax.tree.structure(ledger.outcome).unflatten(archive.in_order("outcome", arrays))
-        steps_alike = not content.get("witness") or are_close(self._witness, content["witness"])
-        if unsure and not (steps_alike and scores_still_hold(job, outcome, arrays["done"])):
-            self._refuse(unsure, content)
-        outcome.scores[outcome.status == Status.DIVERGED, : job.loss_count] = np.inf  # 1 had NaN
-        ledger.outcome, ledger.done, ledger.seconds = outcome, arrays["done"], content["seconds"]
-        if "wave" in arrays:
-            live, step = arrays.get("live", np.zeros(0, int)), content["step"]
-            leaves = archive.in_order("lane", arrays)
-            tree = jax.tree.structure(lane_shapes(job))
-            state = tree.unflatten([*leaves, job.seed_of(live)]) if leaves else None
-            steps = arrays.get("live_steps", np.full(len(live), step))
-            waves.resume(arrays["wave"], step, live, steps, state)

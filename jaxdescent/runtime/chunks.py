@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -54,10 +54,10 @@ class Chunks:
         if clock.batching.size or clock.schedule or clock.has_keys:
             self._ticks = compiled(Clock.ticks, clock, np.uint32(0), np.int32(0), length=capacity)
 
-    def spans(self, start: int, pause: int = 0) -> Iterator[tuple[int, int]]:
-        """The first step and the end of each chunk from `start` on. One ends at `pause`."""
+    def spans(self, start: int, pauses: Iterable[int] = ()) -> Iterator[tuple[int, int]]:
+        """The first step and the end of each chunk from `start` on. Some end at `pauses`."""
         timeline = self.job.timeline
-        for barrier in sorted({pause, *timeline.rungs, timeline.steps}):
+        for barrier in sorted({*pauses, *timeline.rungs, timeline.steps}):
             while start < barrier:
                 stop = min(start + self.plan.chunk_steps, barrier)
                 yield from self._runs(start, stop) if self.plan.fixes_counts else [(start, stop)]

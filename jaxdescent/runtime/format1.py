@@ -1,18 +1,71 @@
 """Recognises the call behind a checkpoint of format version 1, which traced it in other ways."""
 
 import functools
+import hashlib
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 
 from jaxdescent.core.blocks import block_sizes
 from jaxdescent.core.rows import Rows
-from jaxdescent.core.traced import Traced, trace_each
-from jaxdescent.runtime.identity import code_digest
+from jaxdescent.core.traced import Traced, array_digest, trace_each
+from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job
 
 _REVISED_LOSSES = ("_without_impossible_classes", "_without_certain_rows")
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+def _of_arrays(tree: Any) -> str:
+    return _digest(map(array_digest, jax.tree.leaves(tree)))
+
+
+def _of_rows(rows: Rows) -> str:
+    return _digest(_of_arrays(rows.read(piece)) for piece in rows.pieces())
+
+
+def _of_code(*functions: Traced | None) -> str:
+    present = [function for function in functions if function is not None]
+    return _digest([_of_arrays(present), *(c.lasting_digest for f in present for c in f.codes)])
+
+
+def _identity(job: Job, grid: str, keep_all: bool) -> list[dict[str, str]]:
+    """The caller's values, then the code, which also changes when the values' shapes do."""
+    timeline, program = job.timeline, job.program
+    batching, validation = timeline.batching, program.on_validation
+    values = {
+        "learning_rates": _of_arrays(job.hyper[0]),
+        "grid": grid,
+        "seeds": _of_arrays(job.seeds),
+        "params or state": _of_arrays(job.starts),
+        "data": _of_rows(job.data),
+        "validation": _of_rows(job.validation),
+        "batch_size, drop_last or shuffle": str(
+            (batching.size, batching.drop_last, batching.shuffle)
+        ),
+        "epochs or steps": str(timeline.steps),
+        "tol or patience": str((program.tol, program.patience)),
+        "select or mode": str((job.ranking.column, job.ranking.sign)),
+        "keep or record_params": str((keep_all, job.record_params)),
+    }
+    code = {
+        "loss": _of_code(program.gradient),
+        "optimizer": _of_code(program.init, program.update),
+        "schedule": _of_code(job.clock.schedule),
+        "eval_every": str(timeline.evaluate_every),
+        "prune": str(timeline.rungs),
+        "history_length": str((timeline.stride, timeline.evaluation_stride)),
+    }
+    return [
+        values,
+        code,
+        {"metrics": _of_code(program.on_data.traced, validation.traced if validation else None)},
+    ]
 
 
 def _traces(job: Job, function: Any, rows: Rows) -> list[Traced]:
@@ -29,7 +82,7 @@ def _traces(job: Job, function: Any, rows: Rows) -> list[Traced]:
     return found
 
 
-def is_same_in_blocks(job: Job, name: str, digest: str) -> bool:
+def _is_same_in_blocks(job: Job, name: str, digest: str) -> bool:
     """Whether this part of the identity is the job's own, traced a block at a time."""
     objective, held_out = job.objective, job.validation.count > 0
     if name == "loss" and not job.timeline.batching.size:
@@ -42,10 +95,10 @@ def is_same_in_blocks(job: Job, name: str, digest: str) -> bool:
             ]
     else:
         return False
-    return any(code_digest(*traces) == digest for traces in itertools.product(*parts))
+    return any(_of_code(*traces) == digest for traces in itertools.product(*parts))
 
 
-def was_revised(job: Job, name: str) -> bool:
+def _was_revised(job: Job, name: str) -> bool:
     """Whether we have since changed what this part traces to, so that only its values can tell."""
     program = job.program
     parts = {"loss": [program.gradient], "metrics": program.functions}
@@ -54,3 +107,17 @@ def was_revised(job: Job, name: str) -> bool:
         return True
     texts = [str(function.codes[0].jaxpr) for function in parts.get(name, [])]
     return any(revised in text for revised in _REVISED_LOSSES for text in texts)
+
+
+def differences(job: Job, config: Config, call: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """What shows that the checkpoint is another call's, and what only its values can tell."""
+    unsure: list[str] = []
+    ours = _identity(job, call["settings"], config.keep != "best")
+    for theirs, own in zip(call["version_1"], ours, strict=True):
+        names = [
+            n for n in own if theirs[n] != own[n] and not _is_same_in_blocks(job, n, theirs[n])
+        ]
+        unsure += [name for name in names if _was_revised(job, name)]
+        if different := [name for name in names if name not in unsure]:
+            return different, []
+    return [], unsure

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxdescent.runtime.checkpoint import Checkpoint
 from jaxdescent.runtime.ledger import Ledger
-from jaxdescent.runtime.loop import run_job
+from jaxdescent.runtime.loop import Earlier, run_job
 from jaxdescent.runtime.machine import Machine
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job, Outcome, merge
@@ -25,19 +24,17 @@ def _gather(array: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
     return [part[:count] for part, count in zip(shaped, counts, strict=True)]
 
 
-def run_on_hosts(
-    job: Job, config: Config, machine: Machine, checkpoint: Checkpoint | None
-) -> Ledger:
+def run_on_hosts(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Ledger:
     """Each host runs its share on its own devices, and every host gets the whole outcome."""
     hosts, settings = jax.process_count(), len(job.hyper[0])
     if hosts == 1 or settings == 1:
-        return run_job(job, config, machine, checkpoint)
+        return run_job(job, config, machine, earlier)
     # With more hosts than settings, the spare ones repeat a share, which is then left out.
     sharers, me = min(hosts, settings), jax.process_index()
     lanes = np.arange(job.lanes).reshape(settings, -1)
     shares = [lanes[host::sharers].reshape(-1) for host in range(sharers)]
     hyper = [values[me % sharers :: sharers] for values in job.hyper]
-    ledger = run_job(dataclasses.replace(job, hyper=hyper), config, machine, checkpoint)
+    ledger = run_job(dataclasses.replace(job, hyper=hyper), config, machine, earlier)
     own = ledger.outcome
     facts = np.array([len(own.status), len(own.kept_lanes), ledger.was_interrupted], np.int32)
     counts, kept_lanes, interrupted = multihost_utils.process_allgather(facts).T

@@ -1,82 +1,117 @@
-"""Tells whether a checkpoint was made by the same call as the one that finds it."""
+"""Tells whether earlier work was done by the same call as the one that would go on from it."""
 
-import hashlib
-from collections.abc import Iterable
+import dataclasses
+import re
 from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 
 from jaxdescent.core.program import score
 from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Point
-from jaxdescent.core.traced import Traced, array_digest
+from jaxdescent.core.traced import Traced
 from jaxdescent.runtime.diagnosis import first_step
+from jaxdescent.runtime.progress import Progress
 from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
+from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job, Outcome
 
-Identity = list[dict[str, str]]
+
+class OtherCallError(ValueError):
+    """The earlier work was done by a call that differs from this one in `different`."""
+
+    def __init__(self, source: str, different: list[str], jax_version: str | None):
+        version = [f"jax version ({jax_version})"] * (jax_version not in (None, jax.__version__))
+        super().__init__(
+            f"{source} was made with different {'; '.join(different + version)}. Repeat the "
+            "original call to go on from it, or start afresh"
+        )
+        self.different, self._parts = different, (source, different, jax_version)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OtherCallError, self._parts
 
 
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("".join(parts).encode()).hexdigest()
+def _digest(tree: Any, text: str = "") -> int:
+    """Every call takes one of all its data, so it must be far faster than a cryptographic hash."""
+    state = xxhash.xxh3_64(text.encode())
+    for leaf in jax.tree.leaves(tree):
+        array = np.asarray(leaf, order="C")
+        state.update(f"{array.dtype}{array.shape}".encode())
+        state.update(array.reshape(-1).view(np.uint8).data)
+    return state.intdigest()
 
 
-def _of_arrays(tree: Any) -> str:
-    return _digest(map(array_digest, jax.tree.leaves(tree)))
+def _of_rows(rows: Rows) -> int:
+    return _digest([], str([_digest(rows.read(piece)) for piece in rows.pieces()]))
 
 
-def _of_rows(rows: Rows) -> str:
-    return _digest(_of_arrays(rows.read(piece)) for piece in rows.pieces())
-
-
-def code_digest(*functions: Traced | None) -> str:
+def _of_code(*functions: Traced | None) -> int:
     present = [function for function in functions if function is not None]
-    return _digest([_of_arrays(present), *(c.lasting_digest for f in present for c in f.codes)])
+    return _digest(present, str([code.lasting_digest for f in present for code in f.codes]))
 
 
-def identity_of(job: Job, grid: str, keep_all: bool) -> Identity:
-    """The caller's values, then the code, which also changes when the values' shapes do."""
-    timeline, program = job.timeline, job.program
-    batching, validation = timeline.batching, program.on_validation
+def start_digests(job: Job) -> np.ndarray:
+    each = [_digest(take(job.starts, (row, ...))) for row in range(len(job.starts[0][0]))]
+    return np.resize(np.array(each, np.uint64), len(job.seeds))
+
+
+def job_key(job: Job) -> str:
+    """Tells a job from the others of its call, in any process."""
+    axes = job.objective.axes
+    return re.sub(r" at 0x\w+", "", f"{axes.traced} {dict(axes.fixed)} {job.fixed_rate}")
+
+
+def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
+    """As JSON. `identity` has the caller's values, then the code, which their shapes change too."""
+    timeline, program, batching = job.timeline, job.program, job.timeline.batching
     values = {
-        "learning_rates": _of_arrays(job.hyper[0]),
-        "grid": grid,
-        "seeds": _of_arrays(job.seeds),
-        "params or state": _of_arrays(job.starts),
         "data": _of_rows(job.data),
         "validation": _of_rows(job.validation),
-        "batch_size, drop_last or shuffle": str(
-            (batching.size, batching.drop_last, batching.shuffle)
-        ),
-        "epochs or steps": str(timeline.steps),
-        "tol or patience": str((program.tol, program.patience)),
-        "select or mode": str((job.ranking.column, job.ranking.sign)),
-        "keep or record_params": str((keep_all, job.record_params)),
+        "batch_size, drop_last or shuffle": (batching.size, batching.drop_last, batching.shuffle),
+        "tol or patience": (program.tol, program.patience),
+        "select or mode": (job.ranking.column, job.ranking.sign),
+        "keep or record_params": (config.keep == "best", job.record_params),
+        "eval_every or eval_batch_size": (config.eval_every, config.eval_batch_size),
+        "prune or history_length": (config.halvings, config.history_length),
     }
     code = {
-        "loss": code_digest(program.gradient),
-        "optimizer": code_digest(program.init, program.update),
-        "schedule": code_digest(job.clock.schedule),
-        "eval_every": str(timeline.evaluate_every),
-        "prune": str(timeline.rungs),
-        "history_length": str((timeline.stride, timeline.evaluation_stride)),
+        "loss": _of_code(program.gradient),
+        "optimizer": _of_code(program.init, program.update),
+        "schedule": _of_code(job.clock.schedule),
     }
-    return [
-        values,
-        code,
-        {"metrics": code_digest(program.on_data.traced, validation.traced if validation else None)},
-    ]
+    measures = (m.traced for m in (program.on_data, program.on_validation) if m)
+    parts = values, code, {"metrics": _of_code(*measures)}
+    return {
+        "identity": [{name: str(value) for name, value in part.items()} for part in parts],
+        "witness": _witness(job) if _calls_back(job) else None,
+        "key": key,
+        "traced": list(job.objective.axes.traced),
+        "steps": timeline.steps,
+        "stride": timeline.stride,
+        "evaluation_stride": timeline.evaluation_stride,
+        "jax": jax.__version__,
+    }
 
 
-def calls_back(job: Job) -> bool:
+def differences(earlier: dict[str, Any], call: dict[str, Any], parts: int = 3) -> list[str]:
+    """The names of what differs, in the first part of the identity where anything does."""
+    for theirs, ours in zip(earlier["identity"][:parts], call["identity"], strict=False):
+        if different := [name for name in ours if theirs[name] != ours[name]]:
+            return different
+    return []
+
+
+def _calls_back(job: Job) -> bool:
     """Whether its programs call out to Python, where no digest can see what they compute."""
     codes = (code for function in job.program.functions for code in function.codes)
     return any(code.digest != code.lasting_digest for code in codes)
 
 
-def witness(job: Job) -> list[float]:
+def _witness(job: Job) -> list[float]:
     """Figures of the first step, which any change to a callback in it is likely to move."""
     start = job.first_start
     value, grads, params = first_step(job, job.shared(), start)
@@ -88,22 +123,45 @@ def witness(job: Job) -> list[float]:
     ).tolist()
 
 
-def are_close(ours: Any, saved: Any) -> bool:
+def _are_close(ours: Any, saved: Any) -> bool:
     return bool(np.allclose(ours, saved, rtol=1e-4, atol=1e-7, equal_nan=True))
 
 
-def scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray) -> bool:
+def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: Any) -> bool:
     """Whether a start and a finished run score now what they did when they were saved."""
     shared, checks = job.shared(), []
+    is_known = np.isfinite(outcome.start_scores[:, 0]) & np.resize(has_start, len(done))
     # A finished run's start may have been scored again, under its final state.
-    for lane in np.flatnonzero(~done | (not job.starts[1]))[:1]:
+    for lane in np.flatnonzero(is_known & (~done | (not job.starts[1])))[:1]:
         checks.append((lane, job.start_of(lane), outcome.start_scores[lane]))
-    is_sound = done[outcome.kept_lanes] & np.isfinite(outcome.scores[outcome.kept_lanes, 0])
+    is_sound = (done & is_known)[outcome.kept_lanes] & np.isfinite(
+        outcome.scores[outcome.kept_lanes, 0]
+    )
     for row in np.flatnonzero(is_sound)[-1:]:
         lane, (params, state) = outcome.kept_lanes[row], take(outcome.kept, row)
         checks.append((lane, Point(params, state, job.start_of(lane).hyper), outcome.scores[lane]))
     for lane, point, saved in checks:
         args = shared, point, job.seed_of(lane)
-        if not are_close(np.array(compiled(score, *args)(*args)), saved):
+        if not _are_close(np.array(compiled(score, *args)(*args)), saved):
             return False
     return True
+
+
+def changed_values(
+    job: Job, call: dict[str, Any], progress: Progress, seeds: np.ndarray, unsure: list[str]
+) -> list[str]:
+    """Computes again what digests cannot vouch for, and names it if it has changed.
+
+    `seeds` holds the place among the job's of each earlier seed, or -1.
+    """
+    if call["witness"] is not None:
+        unsure = [*unsure, "loss, metrics or optimizer (a callback returns something else)"]
+    if not unsure:
+        return []
+    assert progress.outcome is not None
+    starts = jax.tree.map(lambda leaf: leaf[seeds % len(leaf)], job.starts)
+    earlier = dataclasses.replace(job, hyper=progress.hyper, seeds=progress.seeds, starts=starts)
+    saved = progress.call.get("witness") if seeds[0] >= 0 else None
+    steps_alike = saved is None or _are_close(_witness(earlier), saved)
+    holds = steps_alike and _scores_still_hold(earlier, progress.outcome, progress.done, seeds >= 0)
+    return [] if holds else unsure

@@ -1,5 +1,6 @@
 """The host's record of every lane of a job, filled in as the job runs."""
 
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -8,17 +9,21 @@ from tqdm import tqdm
 
 from jaxdescent.core.scan import Log
 from jaxdescent.core.state import RUNNING, Leaves
-from jaxdescent.runtime.sizes import start_bytes
+from jaxdescent.runtime.identity import describe, start_digests
+from jaxdescent.runtime.progress import Paused, Progress, together
+from jaxdescent.runtime.sizes import lane_bytes, start_bytes
+from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job, Outcome
 
 
-def refuse_if_too_large(job: Job, lanes: int, keep_all: bool, limit: int) -> None:
+def refuse_if_too_large(job: Job, lanes: int, keep: str, limit: int) -> None:
     """Raise, before anything is allocated, if the results would not fit in `limit` bytes."""
     timeline, (scores, evaluated) = job.timeline, job.score_counts
     slots = len(timeline.history_steps)
     history = job.score_dtype.itemsize * (slots + len(timeline.evaluation_steps) * evaluated)
     remedies = {
-        "pass keep='best'": start_bytes(job) * keep_all,
+        "pass keep='best'": start_bytes(job) * (keep != "best")
+        + lane_bytes(job) * (keep == "state"),
         "turn off record_params": start_bytes(job) * (slots + 1) * job.record_params,
         "lower history_length": history,
         "sweep fewer settings at a time": 64 + 16 * scores,
@@ -33,10 +38,13 @@ def refuse_if_too_large(job: Job, lanes: int, keep_all: bool, limit: int) -> Non
 
 
 class Ledger:
-    """Unless `keep_all`, params are held only for the best setting so far and the current wave."""
+    """With keep="best", params are held only for the best setting so far and the current wave."""
 
-    def __init__(self, job: Job, keep_all: bool):
-        self.job, self.keep_all = job, keep_all
+    def __init__(self, job: Job, config: Config, key: str):
+        self.job, self.config, self._key = job, config, key
+        self.keep_all = keep_all = config.keep != "best"
+        self.wave = np.zeros(0, int)  # the lanes that are under way
+        self._paused: list[Paused] = []
         lanes, timeline, dtype = job.lanes, job.timeline, job.score_dtype
         scores, evaluated = job.score_counts
         slots = len(timeline.history_steps)
@@ -59,6 +67,46 @@ class Ledger:
             kept_lanes=everyone if keep_all else everyone[:0],
         )
 
+    @cached_property
+    def call(self) -> dict[str, Any]:
+        return describe(self.job, self.config, self._key)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return start_digests(self.job)
+
+    def pause(self, paused: Paused) -> None:
+        self._paused.append(paused)
+
+    def unpause(self, lanes: np.ndarray) -> Paused:
+        """Hand over those of these lanes that are paused."""
+        marked = [(part, np.isin(part.lanes, lanes)) for part in self._paused]
+        self._paused = [part.where(~own) if own.any() else part for part, own in marked]
+        return together([part.where(own) for part, own in marked])
+
+    def is_paused(self, lanes: np.ndarray) -> np.ndarray:
+        return np.isin(lanes, np.concatenate([lanes[:0], *(part.lanes for part in self._paused)]))
+
+    def progress(self, *running: Paused) -> Progress:
+        job, call = self.job, self.call | {"seconds": self.seconds}
+        paused = together([*self._paused, *running])
+        return Progress(
+            call,
+            job.hyper,
+            job.seeds,
+            self._starts,
+            self.done,
+            self.wave,
+            paused,
+            self.outcome,
+            None,
+            job.opt_state,
+        )
+
+    def lasting_progress(self) -> Progress:
+        """Once the tiles are gone: a lane whose state was not kept must start again."""
+        return self.progress()._replace(wave=self.wave[:0])
+
     def _rows(self, lanes: np.ndarray) -> np.ndarray:
         return lanes if self.keep_all else np.searchsorted(self.outcome.kept_lanes, lanes)
 
@@ -75,14 +123,13 @@ class Ledger:
         self.outcome = self.outcome._replace(kept=kept, kept_lanes=lanes)
 
     def open_wave(self, lanes: np.ndarray) -> None:
-        self.outcome.losses[lanes] = 0
-        self.outcome.status[lanes] = RUNNING
+        self.outcome.status[lanes], self.wave = RUNNING, lanes
         if not self.keep_all:
             self._hold(np.union1d(self.outcome.kept_lanes, lanes))
 
     def close_wave(self, lanes: np.ndarray, status: np.ndarray, scores: np.ndarray) -> None:
         self.outcome.status[lanes], self.outcome.scores[lanes] = status, scores
-        self.done[lanes] = True
+        self.done[lanes], self.wave = True, lanes[:0]
         if not self.keep_all:
             held = self.outcome.kept_lanes.reshape(-1, len(self.job.seeds))
             merit = self.job.ranking.of(self.outcome.scores[held], self.outcome.status[held])

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,8 @@ from jaxdescent.runtime.diagnosis import blame_data_for_the_start
 from jaxdescent.runtime.ledger import Ledger, refuse_if_too_large
 from jaxdescent.runtime.machine import Machine
 from jaxdescent.runtime.plan import Plan, make_plan
+from jaxdescent.runtime.progress import Progress
+from jaxdescent.runtime.resuming import restore
 from jaxdescent.runtime.wave import Waves
 from jaxdescent.runtime.workers import Workers
 from jaxdescent.trace.config import Config
@@ -37,38 +39,39 @@ def _progress_bar(job: Job, progress: bool | None) -> Any:
 
 def _next_wave(ledger: Ledger, plan: Plan) -> np.ndarray:
     job = ledger.job
-    left = np.flatnonzero(~ledger.done[:: len(job.seeds)])
+    left = np.flatnonzero(~ledger.done.reshape(-1, len(job.seeds)).all(axis=1))
     if job.timeline.rungs:  # a wave prunes on its own, so each must span all the settings
         left = left[:: ceil_div(len(left), plan.wave_settings)]
     settings = left[: plan.wave_settings, None]
-    return (settings * len(job.seeds) + np.arange(len(job.seeds))).reshape(-1)
+    lanes = (settings * len(job.seeds) + np.arange(len(job.seeds))).reshape(-1)
+    return lanes[~ledger.done[lanes]]
 
 
 def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any) -> None:
     job, ledger = waves.job, waves.ledger
-    if checkpoint is not None:
-        checkpoint.restore(waves)
-    if len(left := np.flatnonzero(~ledger.done)):
-        scores = ledger.outcome.start_scores[left] = waves.start_scorer.at_start(left)
-        blame_data_for_the_start(job, scores)
+    left = np.flatnonzero(~ledger.done)
+    scores = ledger.outcome.start_scores[left] = waves.start_scorer.at_start(left)
+    blame_data_for_the_start(job, scores)
+
+    def save(always: bool) -> None:
+        if checkpoint is not None and (always or checkpoint.is_due()):
+            checkpoint.save(ledger.progress(waves.running()))
 
     def after_chunk() -> None:
-        bar.update(finished + len(waves.lanes) * waves.step - bar.n)
-        if checkpoint is not None and waves.tiles and checkpoint.is_due():
-            checkpoint.save(waves)
+        bar.update(finished + len(ledger.wave) * waves.step - bar.n)
+        if waves.tiles:
+            save(always=False)
 
     try:
         while not ledger.done.all():
             finished = int(ledger.done.sum()) * job.timeline.steps
-            if not len(waves.lanes):
-                waves.begin(_next_wave(ledger, waves.plan))
+            waves.begin(ledger.wave if len(ledger.wave) else _next_wave(ledger, waves.plan))
             waves.run(after_chunk)
             waves.finish()
-            if checkpoint is not None and (ledger.done.all() or checkpoint.is_due()):
-                checkpoint.save(waves)
+            save(always=bool(ledger.done.all()))
     except KeyboardInterrupt:
-        if checkpoint is not None and waves.is_whole:
-            checkpoint.save(waves)
+        if waves.is_whole:
+            save(always=True)
         raise
 
 
@@ -77,10 +80,34 @@ def _out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(word in str(error) for word in words)
 
 
-def run_job(job: Job, config: Config, machine: Machine, checkpoint: Checkpoint | None) -> Ledger:
-    refuse_if_too_large(job, job.lanes, config.keep == "all", machine.host_memory)
-    shared, ledger, refusal = job.shared(), Ledger(job, config.keep == "all"), ""
+class Earlier(NamedTuple):
+    """What a job goes on from: its checkpoint if that has been written, else what it resumes."""
+
+    key: str
+    checkpoint: Checkpoint | None
+    resumed: Progress | None
+    may_shrink: bool  # whether the job may leave out runs of what it resumes
+
+    @property
+    def exists(self) -> bool:
+        return self.resumed is not None or (
+            self.checkpoint is not None and self.checkpoint.exists()
+        )
+
+    def ledger(self, job: Job, config: Config) -> Ledger:
+        ledger, checkpoint = Ledger(job, config, self.key), self.checkpoint
+        if checkpoint is not None and checkpoint.exists():
+            restore(ledger, checkpoint.read(), str(checkpoint), checkpoint.may_grow, False)
+        elif self.resumed is not None:
+            restore(ledger, self.resumed, "resume", True, self.may_shrink)
+        return ledger
+
+
+def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Ledger:
+    refuse_if_too_large(job, job.lanes, config.keep, machine.host_memory)
+    shared, checkpoint, refusal = job.shared(), earlier.checkpoint, ""
     with _progress_bar(job, config.progress) as bar, checkpoint or nullcontext():
+        ledger = earlier.ledger(job, config)
         while True:
             waves = None
             try:
@@ -88,13 +115,16 @@ def run_job(job: Job, config: Config, machine: Machine, checkpoint: Checkpoint |
                 tiled = with_seeds_mixed_if_faster(job, machine, asked)
                 engine, reason = choose_engine(tiled, machine, asked)
                 plan = make_plan(tiled, machine, engine)
-                with Workers(plan.workers) as workers:
-                    waves = Waves(tiled, plan, shared, ledger, workers)
-                    _run_waves(waves, checkpoint, bar)
+                if not ledger.done.all():
+                    with Workers(plan.workers) as workers:
+                        waves = Waves(tiled, plan, shared, ledger, workers)
+                        _run_waves(waves, checkpoint, bar)
+                elif checkpoint is not None and not checkpoint.exists():
+                    checkpoint.save(ledger.progress())
             except KeyboardInterrupt:
                 ledger.was_interrupted = True
                 if waves is not None:
-                    waves.write_results()
+                    waves.put_down()
             except UnsupportedError as error:
                 refusal = f"the fused engine cannot run {error}"
                 if config.engine == "fused":
@@ -106,6 +136,7 @@ def run_job(job: Job, config: Config, machine: Machine, checkpoint: Checkpoint |
                 if not (_out_of_memory(error) and 0 < engine.width // 2 < machine.widest):
                     raise
                 machine = machine._replace(widest=engine.width // 2, memory=machine.memory // 2)
+                ledger = earlier.ledger(job, config)
                 continue
             ledger.engine, ledger.engine_reason = engine.name, refusal or reason
             return ledger

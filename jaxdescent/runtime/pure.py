@@ -15,8 +15,8 @@ from jaxdescent.core.timeline import Segments
 from jaxdescent.trace.job import Job, Outcome
 
 
-def run_pure(job: Job) -> Outcome:
-    """The outcome of a job of one lane, with no axis of lanes."""
+def run_pure(job: Job) -> tuple[Outcome, Lane]:
+    """The outcome of a job of one lane, with no axis of lanes, and the lane as it ended."""
     timeline, program = job.timeline, job.program
     seed = jnp.asarray(job.seeds[0]).astype(jnp.uint32)
     data, validation = jax.tree.map(jnp.asarray, (job.data.whole(), job.validation.whole()))
@@ -62,7 +62,7 @@ def run_pure(job: Job) -> Outcome:
     ends = timeline.history_steps
     blown = blew_up(jnp, before, scores[0], log.loss, ends, lane.status, lane.steps)
     status, scores = conclude(jnp, lane.status, scores, blown, job.loss_count)
-    return Outcome(
+    outcome = Outcome(
         status=status,
         steps=lane.steps,
         scores=scores,
@@ -77,3 +77,4 @@ def run_pure(job: Job) -> Outcome:
         kept=lane.kept,
         kept_lanes=None,
     )
+    return outcome, lane

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxdescent.core.ending import blew_up, conclude
@@ -17,6 +18,7 @@ from jaxdescent.core.timeline import Segments, ceil_div
 from jaxdescent.runtime.chunks import Chunks
 from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.plan import Plan
+from jaxdescent.runtime.progress import NONE_PAUSED, Paused
 from jaxdescent.runtime.scoring import Scorer
 from jaxdescent.runtime.tiles import (
     Tile,
@@ -54,7 +56,7 @@ class Waves:
         if self.engine.name == "fused":
             cached((Trial, kernel, self.scorer.kernel), (), verify)
         wait_for_compilers()
-        self.lanes, self.step = np.zeros(0, int), 0  # no lanes between two waves
+        self.step = 0  # that all the tiles have reached
         self.tiles: list[Tile] = []
         self.is_whole = True  # False while lanes are being moved, when nothing may be saved
 
@@ -75,34 +77,43 @@ class Waves:
 
     def begin(self, lanes: np.ndarray) -> None:
         def new_tile(part: tuple[int, np.ndarray]) -> Tile:
-            own = lanes[part[1]]
+            own = fresh[part[1]]
             filled = padded(own, self.engine.width)
             state = self._first_lanes(filled, self.ledger.outcome.start_scores[filled])
             return Tile(part[0], own, self.engine.load(state), np.ones(len(own), bool), 0)
 
-        parts = cut(self.job, lanes, self.engine.width, self.job.tiles_by_seed)
+        # In a wave that was under way, a lane that is not paused has stopped.
+        fresh = lanes[:0] if len(self.ledger.wave) else lanes[~self.ledger.is_paused(lanes)]
+        parts = cut(self.job, fresh, self.engine.width, self.job.tiles_by_seed)
         tiles = self.workers.map(new_tile, parts)
         with self._changing():
-            self.ledger.open_wave(lanes)
-            self.lanes, self.step, self.tiles = lanes, 0, tiles
+            if not len(self.ledger.wave):
+                self.ledger.open_wave(lanes)
+            self.tiles = tiles + self._tiles_of(self.ledger.unpause(lanes))
+            self.step = min((tile.step for tile in self.tiles), default=0)
 
-    def resume(
-        self, lanes: np.ndarray, step: int, live: np.ndarray, steps: np.ndarray, state: Lane | None
-    ) -> None:
-        """The `live` lanes have taken `steps`: all at least `step`."""
-        self.lanes, self.step = lanes, step
-        self.tiles = [
-            tile
-            for taken in np.unique(steps).tolist()
-            for tile in pack(
-                self.job, self.engine, live[steps == taken], take(state, steps == taken), taken
-            )
-        ]
+    def _tiles_of(self, paused: Paused) -> list[Tile]:
+        tiles, tree = [], jax.tree.structure(lane_shapes(self.job))
+        for step in np.unique(paused.steps).tolist():
+            lanes, _, leaves = paused.where(paused.steps == step)
+            state = tree.unflatten([*leaves, self.job.seed_of(lanes)])
+            tiles += pack(self.job, self.engine, lanes, state, step)
+        return tiles
 
-    def live_state(self) -> tuple[np.ndarray, np.ndarray, Lane]:
-        """The running lanes, their steps and their state on the host. The ledger has the rest."""
+    def running(self) -> Paused:
+        """The lanes in the tiles that have not stopped. The ledger has all the rest."""
+        if not self.tiles:
+            return NONE_PAUSED
         lanes, state = self._drain(self.tiles)
-        return lanes, np.concatenate([np.full(t.live.sum(), t.step) for t in self.tiles]), state
+        steps = np.concatenate([np.full(tile.live.sum(), tile.step) for tile in self.tiles])
+        return Paused(lanes, steps, jax.tree.leaves(state._replace(seed=None)))
+
+    def put_down(self) -> None:
+        """Enter the tiles in the ledger, and let them go."""
+        self.write_results()
+        if self.ledger.config.keep == "state":
+            self.ledger.pause(self.running())
+        self.tiles = []
 
     def _read_log(self, tile: Tile) -> None:
         if tile.unread is not None:
@@ -146,7 +157,7 @@ class Waves:
         """Stop the worse half of the settings that still have a running lane."""
         self.write_results()
         outcome, seeds = self.ledger.outcome, len(self.job.seeds)
-        settings = self.lanes.reshape(-1, seeds)
+        settings = self.ledger.wave.reshape(-1, seeds)
         settings = settings[(outcome.status[settings] == RUNNING).any(axis=1)]
         scores = self._kept_scores(settings.reshape(-1)).reshape(*settings.shape, -1)
         merit = self.job.ranking.of(scores, outcome.status[settings]).mean(axis=1)
@@ -200,7 +211,7 @@ class Waves:
         return ready
 
     def run(self, after_chunk: Callable[[], None]) -> None:
-        spans = self.chunks.spans(self.step, max((tile.step for tile in self.tiles), default=0))
+        spans = self.chunks.spans(self.step, {tile.step for tile in self.tiles})
         span = next(spans, None)
         ready = span and self._prepare(span)
         while span and self.tiles:
@@ -208,8 +219,7 @@ class Waves:
             ready = self._run_chunk(stop, ready, span)
             after_chunk()
         with self._changing():
-            self.write_results()
-            self.tiles = []
+            self.put_down()
 
     def _kept_scores(self, lanes: np.ndarray) -> np.ndarray:
         def points(some: np.ndarray) -> Point:
@@ -239,7 +249,11 @@ class Waves:
         return before
 
     def finish(self) -> None:
-        outcome, lanes, ends = self.ledger.outcome, self.lanes, self.job.timeline.history_steps
+        outcome, lanes, ends = (
+            self.ledger.outcome,
+            self.ledger.wave,
+            self.job.timeline.history_steps,
+        )
         scores, status = self._kept_scores(lanes), outcome.status[lanes]
         before = self._start_under_final_state(lanes, scores)
         blown = scores[:, 0] > before[:, 0]
@@ -250,4 +264,3 @@ class Waves:
         with self._changing():
             outcome.start_scores[lanes] = before
             self.ledger.close_wave(lanes, *conclude(np, status, scores, blown, self.job.loss_count))
-            self.lanes = lanes[:0]

@@ -132,6 +132,15 @@ class Programs:
 
     def _choose_traced(self) -> None:
         candidates = list(filter(self._could_be_traced, self._trials.values))
+        if (
+            earlier := self._study.earlier_call.get("traced")
+        ) is not None:  # so that its jobs match
+            candidates = [
+                name
+                for name in earlier
+                if name in self._trials.values
+                and fits_in_lanes(self._trials.values[name], self._study.start.dtype)
+            ]
         for count in range(len(candidates), -1, -1):
             for self._traced in itertools.combinations(candidates, count):
                 self._fixed = [name for name in self._trials.values if name not in self._traced]

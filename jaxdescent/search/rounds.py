@@ -10,7 +10,8 @@ import numpy as np
 from jaxdescent.results.curves import Curves
 from jaxdescent.results.interrupted import Interrupted
 from jaxdescent.results.sweep import Sweep
-from jaxdescent.runtime.checkpoint import OtherCallError, has_version_1
+from jaxdescent.runtime.checkpoint import calls_in
+from jaxdescent.runtime.identity import OtherCallError
 from jaxdescent.search.confirmation import confirmed
 from jaxdescent.search.running import Search
 from jaxdescent.search.trials import read_grid
@@ -38,6 +39,7 @@ def _combined(parts: list[Sweep]) -> Sweep:
         learning_rates=np.sort(rates),
         seconds=sum(part.seconds for part in parts),
         fault=parts[0].fault if all(part.fault for part in parts) else "",
+        progress=(),  # its rounds could not be told apart again
         outcome=merge([part.outcome for part in parts], [share.reshape(-1) for share in shares]),
     )
 
@@ -124,7 +126,8 @@ def run_search(search: Search, max_rates: int, name: str) -> Sweep:
             break
         choices = _next_rates(tried, int(max_rates) - len(tried))
     # A search that format version 1 finished keeps its winner: later work may rest on it.
-    if search.config.checkpoint and has_version_1(search.config.checkpoint, label):
+    saved = calls_in(search.config.checkpoint, label) if search.config.checkpoint else {}
+    if any("began_as" not in call for call in saved.values()):
         return tried
     try:
         return confirmed(search.config, tried, name)

@@ -2,6 +2,9 @@
 
 import math
 from functools import cached_property
+from typing import Any
+
+import jax
 
 from jaxdescent.core.traced import is_transformed
 from jaxdescent.results.interrupted import Interrupted
@@ -10,6 +13,7 @@ from jaxdescent.runtime.diagnosis import diagnose
 from jaxdescent.runtime.hosts import run_on_hosts
 from jaxdescent.runtime.landscape import Deferred, stability_limit
 from jaxdescent.runtime.ledger import Ledger, refuse_if_too_large
+from jaxdescent.search.earlier import SWEEP
 from jaxdescent.search.programs import SLOW_FACTORY, Programs
 from jaxdescent.search.study import Study
 from jaxdescent.search.trials import Trials
@@ -24,7 +28,7 @@ class Search:
     `count` is that of all the trials that it will run, if these are only the first of them.
     """
 
-    def __init__(self, config: Config, trials: Trials, count: int = 0):
+    def __init__(self, config: Config, trials: Trials, count: int = 0, resume: Any = None):
         if is_transformed():
             raise TypeError(
                 "a sweep runs on the host, and this call is inside a JAX transformation; move it "
@@ -36,28 +40,36 @@ class Search:
                 "optimizer is already built, so its rate cannot be swept; pass the factory: "
                 "optax.adam rather than optax.adam(1e-3)"
             )
-        self.config, self.trials, self.study = config, trials, Study(config, trials.values)
+        self.config, self.trials, self.study = config, trials, Study(config, trials.values, resume)
         self._programs = Programs(self.study, factory, trials, count)
         lanes, limit = count * len(config.seeds), self.study.machine.host_memory
-        refuse_if_too_large(self._programs.first, lanes, config.keep == "all", limit)
+        refuse_if_too_large(self._programs.first, lanes, config.keep, limit)
 
     @cached_property
     def _stability_limit(self) -> Deferred:
         return stability_limit(self._programs.first)
 
-    def run(self, trials: Trials, name: str = "job", scores_only: bool = False) -> Sweep:
+    def run(self, trials: Trials, name: str = SWEEP, scores_only: bool = False) -> Sweep:
         """`name` is that of its checkpoint. `scores_only` spares what a verdict would need."""
         config, study, programs = self.config, self.study, self._programs
-        jobs, ledgers = programs.jobs(trials), []
-        for number, (job, _) in enumerate(jobs):
-            checkpoint = study.checkpoint(
-                f"{name}-{number}" if number else name, trials.description
-            )
-            ledgers.append(run_on_hosts(job, config, study.machine, checkpoint))
-            if ledgers[-1].was_interrupted:
+        jobs, numbers = zip(*programs.jobs(trials), strict=True)
+        earlier = study.earlier_work(list(jobs), name, trials.description, may_shrink=True)
+        ran: dict[int, Ledger] = {}
+        # Those with earlier work go first, so that another call is refused before anything is done.
+        for place in sorted(range(len(jobs)), key=lambda place: not earlier[place].exists):
+            ran[place] = run_on_hosts(jobs[place], config, study.machine, earlier[place])
+            if ran[place].was_interrupted:
                 break
-        unstarted = [Ledger(job, config.keep == "all") for job, _ in jobs[len(ledgers) :]]
-        outcome = merge([ledger.outcome for ledger in ledgers + unstarted], [n for _, n in jobs])
+        ledgers = list(ran.values())
+        everyone = [ran.get(n) or earlier[n].ledger(job, config) for n, job in enumerate(jobs)]
+        outcome = merge([ledger.outcome for ledger in everyone], numbers)
+        pairs = zip(everyone, numbers, strict=True)
+        is_recorded = not scores_only and jax.process_count() == 1
+        progress = [
+            ledger.lasting_progress()._replace(outcome=None, numbers=n)
+            for ledger, n in pairs
+            if is_recorded
+        ]
         reasons = [ledger.engine_reason for ledger in ledgers] + [
             SLOW_FACTORY
         ] * programs.is_per_rate
@@ -75,9 +87,10 @@ class Search:
             ranking=study.ranking,
             outcome=outcome,
             stability_limit=Deferred.known(math.nan) if scores_only else self._stability_limit,
-            is_random=any(study.is_random(job) for job, _ in jobs),
+            is_random=any(study.is_random(job) for job in jobs),
+            progress=tuple(progress),
             unranked=programs.unranked,
-            fault="" if scores_only else diagnose(jobs[0][0], outcome, study.machine.memory),
+            fault="" if scores_only else diagnose(jobs[0], outcome, study.machine.memory),
         )
         if ledgers[-1].was_interrupted:
             raise Interrupted(result)

@@ -8,10 +8,11 @@ import jax
 
 from jaxdescent.core.traced import is_transformed
 from jaxdescent.results.interrupted import Interrupted
-from jaxdescent.results.run import Run, run_of, traced_run
+from jaxdescent.results.run import Run, filled, opt_state_of, run_of, traced_run
 from jaxdescent.runtime.diagnosis import diagnose
 from jaxdescent.runtime.loop import run_job
 from jaxdescent.runtime.pure import run_pure
+from jaxdescent.search.earlier import SWEEP
 from jaxdescent.search.programs import Programs
 from jaxdescent.search.study import Study
 from jaxdescent.search.trials import read_settings
@@ -20,24 +21,32 @@ from jaxdescent.trace.optimizers import read_single
 
 
 def run_once(
-    config: Config, learning_rate: chex.Numeric | None, settings: Mapping[str, Any] | None
+    config: Config,
+    learning_rate: chex.Numeric | None,
+    settings: Mapping[str, Any] | None,
+    resume: Any,
 ) -> Run:
     factory, rate = read_single(config.optimizer, learning_rate)
     trials = read_settings(rate, settings)
-    study = Study(config, trials.values)
+    study = Study(config, trials.values, resume)
     job, values = (
         Programs(study, factory, trials, 1).first,
         {k: v[0] for k, v in trials.values.items()},
     )
     shown_rate = None if factory.is_built or factory.has_own_rate else rate
     if is_transformed() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-        if config.checkpoint is not None or config.engine == "fused":
+        if config.checkpoint is not None or resume is not None or config.engine == "fused":
             raise ValueError(
-                "checkpoint and engine='fused' need the host, and this call is inside a JAX "
-                "transformation; leave them out, or move the call outside"
+                "checkpoint, resume and engine='fused' need the host, and this call is inside a "
+                "JAX transformation; leave them out, or move the call outside"
             )
-        return traced_run(study.legend(job), run_pure(job), shown_rate)
-    ledger = run_job(job, config, study.machine, study.checkpoint("job", trials.description))
+        outcome, lane = run_pure(job)
+        return traced_run(
+            study.legend(job), outcome, shown_rate, filled(job.opt_state, jax.tree.leaves(lane))
+        )
+    (earlier,) = study.earlier_work([job], SWEEP, trials.description, may_shrink=False)
+    ledger = run_job(job, config, study.machine, earlier)
+    progress = ledger.lasting_progress()
     outcome = ledger.outcome
     got_worse = outcome.scores[0, 0] > outcome.start_scores[0, 0]
     run = run_of(
@@ -46,6 +55,8 @@ def run_once(
         0,
         shown_rate,
         values,
+        progress=(progress,),
+        opt_state=opt_state_of(progress, 0),
         seed=int(job.seeds[0]),
         engine=ledger.engine,
         engine_reason=ledger.engine_reason,

@@ -17,10 +17,13 @@ from jaxdescent.core.traced import is_transformed, trace
 from jaxdescent.methods.rules import sgd
 from jaxdescent.results.record import Legend, Recipe
 from jaxdescent.runtime import archive
-from jaxdescent.runtime.checkpoint import Checkpoint, first_version_in
+from jaxdescent.runtime.checkpoint import calls_in
+from jaxdescent.runtime.identity import OtherCallError, describe, differences
 from jaxdescent.runtime.landscape import surface
+from jaxdescent.runtime.loop import Earlier
 from jaxdescent.runtime.machine import this_machine
 from jaxdescent.runtime.tiles import take
+from jaxdescent.search.earlier import SWEEP, checkpoints_for, keys_of, read_resume
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.data import read_held_out, read_rows
@@ -37,8 +40,9 @@ from jaxdescent.version import VERSION
 class Study:
     """`values` holds those of each setting, without which the loss cannot be traced."""
 
-    def __init__(self, config: Config, values: Mapping[str, list[Any]]):
+    def __init__(self, config: Config, values: Mapping[str, list[Any]], resume: Any = None):
         self.config, has_data = config, config.data is not None
+        self.resumed = read_resume(resume)
         self._some_axes = Axes((), {name: column[0] for name, column in values.items()})
         self.data = read_rows(config.data)
         self.validation = read_held_out(config.validation, "validation", config.data)
@@ -76,12 +80,31 @@ class Study:
     @cached_property
     def began_as(self) -> int:
         """The format version under which its checkpoint was begun."""
-        folder = self.config.checkpoint
-        return archive.VERSION if folder is None else first_version_in(folder)
+        calls = calls_in(self.config.checkpoint).values() if self.config.checkpoint else ()
+        return min((call.get("began_as", 1) for call in calls), default=archive.VERSION)
 
-    def checkpoint(self, name: str, settings: str) -> Checkpoint | None:
-        folder = self.config.checkpoint
-        return None if folder is None else Checkpoint(folder, name, settings, self.began_as)
+    @cached_property
+    def earlier_call(self) -> dict[str, Any]:
+        """Of the work that it goes on from, if any: see `identity.describe`."""
+        saved = calls_in(self.config.checkpoint, SWEEP).values() if self.config.checkpoint else ()
+        return next(iter([*saved, *(progress.call for progress in self.resumed)]), {})
+
+    def earlier_work(
+        self, jobs: list[Job], name: str, settings: str, may_shrink: bool
+    ) -> list[Earlier]:
+        folder, keys = self.config.checkpoint, keys_of(jobs)
+        resumed = {progress.call["key"]: progress for progress in self.resumed}
+        if resumed and not resumed.keys() & set(keys):
+            call = self.resumed[0].call
+            different = differences(call, describe(jobs[0], self.config, ""), parts=1)
+            if different or not may_shrink or call["traced"] != list(jobs[0].objective.axes.traced):
+                raise OtherCallError(
+                    "resume", different or ["grid, trials or settings"], call["jax"]
+                )
+        files: list[Any] = [None] * len(keys)
+        if folder is not None:
+            files = checkpoints_for(folder, name, keys, settings, self.began_as)
+        return [Earlier(k, f, resumed.get(k), may_shrink) for k, f in zip(keys, files, strict=True)]
 
     def is_random(self, job: Job) -> bool:
         """Whether another seed could give another run."""
@@ -105,12 +128,12 @@ class Study:
     def job(self, factory: Factory, hyper: Leaves, axes: Axes, lanes: int) -> Job:
         """`lanes` counts those of the whole call, which may have several jobs."""
         config, start, objective = self.config, self.start, self._objective(self.start, axes)
-        timeline = read_timeline(self.batching, config, lanes)
+        timeline = read_timeline(self.batching, config, lanes, self.earlier_call)
         hyper = lane_values(hyper, axes.traced, start.dtype)
         memory = None if is_transformed() else self.machine.memory
         schedule = trace_schedule(config.schedule, timeline.steps, start.dtype)
         point = take(Point(start.params, start.state, hyper), (0, ...))
-        program = trace_program(
+        program, opt_state = trace_program(
             config,
             objective,
             factory,
@@ -138,6 +161,8 @@ class Study:
             record_params=config.record_params,
             streams=streams(self.data, memory),
             streams_validation=streams(self.validation, memory),
+            fixed_rate=factory.number,
+            opt_state=opt_state,
         )
 
 

@@ -50,7 +50,7 @@ class Config:
     progress: bool | None
     checkpoint: Path | None
     halvings: int  # by `prune`
-    keep: Literal["all", "best"]
+    keep: Literal["all", "best", "state"]
 
     @property
     def score_names(self) -> tuple[str, ...]:

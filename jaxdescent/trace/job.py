@@ -47,6 +47,8 @@ class Job:
     record_params: bool
     streams: bool  # whether the data stays on the host
     streams_validation: bool
+    fixed_rate: float | None  # built into the optimizer, if it needs a plain number
+    opt_state: Any  # its structure, with a `Slot` into the leaves of a `Lane` for each of its own
     mixes_seeds: bool = False  # whether lanes with different batches may share a tile
 
     @property

@@ -13,6 +13,7 @@ import optax
 from jaxdescent.core.descent import apply_optimizer, evaluation_params, states_of_type
 from jaxdescent.core.flat import outline
 from jaxdescent.core.keys import from_bits, key_impl, raw_bits
+from jaxdescent.core.layout import Slot
 from jaxdescent.core.state import Leaves, Point
 from jaxdescent.core.traced import Traced, is_transformed, trace, trace_each
 from jaxdescent.methods.rules import RULES, Optimizer, adam, adamw
@@ -158,8 +159,8 @@ def read_single(optimizer: Any, learning_rate: Any) -> tuple[Factory, Any]:
     return factory, non_negative("learning_rate", 1.0, 0)
 
 
-# `Program`'s init, update and to_evaluate, and whether the update calls the loss.
-Parts = tuple[Traced, Traced, Traced | None, bool]
+# `Program`'s init, update and to_evaluate, whether the update calls the loss, and `Job.opt_state`.
+Parts = tuple[Traced, Traced, Traced | None, bool, Any]
 
 
 class _NeedsLoss(Exception):  # noqa: N818
@@ -272,9 +273,14 @@ def _trace_optimizer(
         # A loop's state keeps its types, so start in those that an update gives.
         seen["steady"] = step.outputs[1]
         first, step, calls_loss = trace_both()
-    if not seen["evaluates_elsewhere"]:
-        return first, step, None, calls_loss
-    return first, step, trace(to_evaluate, point.params, first.outputs), calls_loss
+    elsewhere = (
+        trace(to_evaluate, point.params, first.outputs) if seen["evaluates_elsewhere"] else None
+    )
+    offset = len(jax.tree.leaves(point))  # in a `Lane`, the optimizer's state follows the point
+    slots = seen["tree"].unflatten(
+        Slot("carried", n, key_impl=impl) for n, impl in enumerate(seen["keys"], offset)
+    )
+    return first, step, elsewhere, calls_loss, slots if factory.traces_its_rate else slots[0]
 
 
 def _types(leaves: Leaves) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -40,8 +41,8 @@ def trace_program(
     batching: Batching,
     schedule: Traced | None,
     memory: int | None,
-) -> Program:
-    """`memory` is the budget in bytes, or None under a JAX transformation."""
+) -> tuple[Program, Any]:
+    """With `Job.opt_state`. `memory` is the budget in bytes, or None under a JAX transformation."""
     key, point, held_out = objective.key_shape, start, validation.count > 0
 
     def traced(function: Callable[..., object], rows: Rows, sizes: list[int]) -> Traced:
@@ -84,7 +85,7 @@ def trace_program(
         [(data.shapes(size), key) for size in sizes],
         schedule and schedule.outputs,
     )
-    init, update, to_evaluate, calls_loss = trace_optimizer(
+    init, update, to_evaluate, calls_loss, opt_state = trace_optimizer(
         factory, objective, point, factor, loss_inputs
     )
     gradient_blocks = tol_blocks = None
@@ -99,7 +100,7 @@ def trace_program(
         tested = traced(functools.partial(loss_gradient, on_data.traced), data, [data.count])
         tol_blocks = blocks(tested, data, EVALUATION_BYTES, "the gradient for tol", _BY_BATCHES)
     patience = config.patience and np.asarray(min(config.patience, 2**31 - 1), np.int32)
-    return Program(
+    program = Program(
         init=init,
         gradient=gradient,
         update=update,
@@ -115,3 +116,4 @@ def trace_program(
         watched=config.score_names.index(config.selected) - held_out if patience else 0,
         sign=-1 if patience and config.mode == "max" else 1,
     )
+    return program, opt_state

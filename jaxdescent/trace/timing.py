@@ -1,5 +1,6 @@
 """Turns the budget, the schedule and the reporting arguments into a clock and a timeline."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -28,14 +29,21 @@ def read_batching(rows: int, config: Config) -> Batching:
     return Batching(rows, None if whole else size, config.drop_last, config.shuffle)
 
 
-def read_timeline(batching: Batching, config: Config, lanes: int) -> Timeline:
+def _multiple(least: int, of: int | None) -> int:
+    return ceil_div(least, of) * of if of else least
+
+
+def read_timeline(
+    batching: Batching, config: Config, lanes: int, earlier: Mapping[str, Any]
+) -> Timeline:
+    """Its history takes over that of the `earlier` call, so its strides are multiples."""
     epoch = batching.steps_per_epoch
     steps = config.steps or (config.epochs or 0) * epoch
     if steps > MOST_STEPS:
         name = "steps" if config.steps else "epochs"
         raise ValueError(f"{name} gives {steps:,} steps; a run takes at most {MOST_STEPS:,}")
     length = config.history_length or max(1, min(HISTORY_LENGTH, HISTORY_ENTRIES // lanes))
-    stride = history_stride(steps, epoch, length)
+    stride = _multiple(history_stride(steps, epoch, length), earlier.get("stride"))
     # A lane's snapshots must not depend on the other lanes, or it would not match its fit.
     snapshot = min(history_stride(steps, epoch, HISTORY_LENGTH), 4096)
     if steps > 2 * SNAPSHOT_STEPS and not config.record_params:
@@ -47,6 +55,8 @@ def read_timeline(batching: Batching, config: Config, lanes: int) -> Timeline:
     evaluation_stride = evaluate_every and evaluate_every * ceil_div(
         ceil_div(steps, evaluate_every), length
     )
+    if earlier.get("evaluation_stride", steps) % (config.eval_every or epoch) == 0:
+        evaluation_stride = _multiple(evaluation_stride, earlier.get("evaluation_stride"))
     if not config.patience:
         evaluate_every = evaluation_stride  # one that the history drops would serve nothing
     # In batch descent each step tests its own gradient, which leaves only the last params.

@@ -1,0 +1,150 @@
+"""Enters earlier work in a job's ledger, so that only what is missing is done."""
+
+import jax
+import numpy as np
+
+from jaxdescent.core.state import Leaves, Status
+from jaxdescent.core.timeline import marks
+from jaxdescent.runtime import format1
+from jaxdescent.runtime.identity import OtherCallError, changed_values, differences, start_digests
+from jaxdescent.runtime.ledger import Ledger
+from jaxdescent.runtime.progress import Progress
+from jaxdescent.trace.job import Job, Outcome
+
+
+def _places(old: Leaves, new: Leaves) -> np.ndarray:
+    """For each row of the old columns, an equal row of the new ones, or -1. None is used twice."""
+    if len(old) != len(new):
+        return np.full(len(old[0]), -1)
+    free: dict[tuple[float, ...], list[int]] = {}
+    for place, row in reversed(list(enumerate(zip(*(c.tolist() for c in new), strict=True)))):
+        free.setdefault(row, []).append(place)
+    rows = zip(*(column.tolist() for column in old), strict=True)
+    return np.array([free[row].pop() if free.get(row) else -1 for row in rows])
+
+
+def _why_not_longer(job: Job, progress: Progress, old: np.ndarray) -> str:
+    steps, status = progress.call["steps"], progress.outcome and progress.outcome.status
+    assert status is not None
+    finished = old[progress.done[old] & (status[old] == Status.FINISHED)]
+    if job.timeline.steps < steps:
+        return f"it had a budget of {steps} steps, and this call has only {job.timeline.steps}"
+    if not np.isin(finished, progress.paused.lanes).all():
+        return "its runs did not keep their optimizer's state; sweep with keep='state' for that"
+    if job.program.patience is not None and steps % job.timeline.evaluate_every:
+        return (
+            f"its {steps} steps ended between two evaluations, which would upset patience; give "
+            "budgets that are multiples of eval_every"
+        )
+    return ""
+
+
+def _copy_course(
+    job: Job, progress: Progress, ours: Outcome, old: np.ndarray, new: np.ndarray
+) -> None:
+    """Each slot of the old history falls inside one of the new."""
+    theirs, call, timeline = progress.outcome, progress.call, job.timeline
+    assert theirs is not None
+    for name in ("status", "steps", "scores", "start_scores", "kept"):
+        for to, source in zip(
+            *(jax.tree.leaves(getattr(o, name)) for o in (ours, theirs)), strict=True
+        ):
+            to[new] = source[old]
+    slots = (marks(call["steps"], call["stride"]) - 1) // timeline.stride
+    firsts = np.flatnonzero(np.diff(slots, prepend=-1))
+    ours.losses[new, : len(firsts)] = np.add.reduceat(theirs.losses[old], firsts, axis=1)
+    lasts = np.flatnonzero(np.diff(slots, append=-1))
+    for to, source in zip(ours.path, theirs.path, strict=True):
+        to[new, 1 : 1 + len(lasts)] = source[old][:, 1 + lasts]
+    if timeline.evaluate_every:
+        slots = (marks(call["steps"], call["evaluation_stride"]) - 1) // timeline.evaluation_stride
+        lasts = np.flatnonzero(np.diff(slots, append=-1))
+        ours.evaluations[new, : len(lasts)] = theirs.evaluations[old][:, lasts]
+
+
+def _extend(
+    ledger: Ledger, progress: Progress, settings: np.ndarray, seeds: np.ndarray, source: str
+) -> None:
+    job, paused = ledger.job, progress.paused
+    new = np.where(
+        (settings[:, None] < 0) | (seeds < 0), -1, settings[:, None] * len(job.seeds) + seeds
+    ).ravel()
+    is_paused = np.isin(np.arange(len(new)), paused.lanes)
+    old, is_longer = (
+        np.flatnonzero((new >= 0) & (progress.done | is_paused)),
+        job.timeline.steps != progress.call["steps"],
+    )
+    if job.timeline.rungs or not ledger.keep_all:
+        raise ValueError(
+            f"{source} cannot be extended with prune or keep='best', which choose among all the "
+            "runs; repeat the original call, or start afresh"
+        )
+    if is_longer and (reason := _why_not_longer(job, progress, old)):
+        raise ValueError(f"{source} cannot go on to these epochs or steps: {reason}")
+    _copy_course(job, progress, ledger.outcome, old, new[old])
+    ledger.done[new[old]] = progress.done[old] & ~(is_paused[old] & is_longer)
+    ledger.outcome.scores[~ledger.done] = np.nan
+    going_on = paused.where(new[paused.lanes] >= 0)
+    ledger.pause(going_on._replace(lanes=new[going_on.lanes]))
+
+
+def restore(
+    ledger: Ledger, progress: Progress, source: str, may_grow: bool, may_shrink: bool
+) -> None:
+    """Raises, with nothing changed, unless the job is the earlier one, or differs as it may.
+
+    To grow is to have more steps, seeds or settings; to shrink is to leave out seeds or settings.
+    """
+    job, call = ledger.job, progress.call
+    if "version_1" in call:  # which recorded only digests of its rates and seeds
+        progress = progress._replace(hyper=job.hyper, seeds=job.seeds)
+    settings, seeds = _places(progress.hyper, job.hyper), _places([progress.seeds], [job.seeds])
+    has_rates = len(job.hyper) > 1 and np.isin(progress.hyper[0], job.hyper[0]).all()
+    places = {
+        "grid, trials or settings" if has_rates else "learning_rates": (
+            settings,
+            len(job.hyper[0]),
+        ),
+        "seeds": (seeds, len(job.seeds)),
+        "epochs or steps": (
+            np.zeros(1),
+            1 + (call.get("steps", job.timeline.steps) != job.timeline.steps),
+        ),
+    }
+    moved = [name for name, (p, count) in places.items() if not np.array_equal(p, np.arange(count))]
+    different = [n for n in moved if not may_grow or (places[n][0].min() < 0 and not may_shrink)]
+    unsure: list[str] = []
+    if "version_1" in call:
+        different, unsure = format1.differences(job, ledger.config, call)
+    elif (progress.starts[seeds >= 0] != start_digests(job)[seeds[seeds >= 0]]).any():
+        different.append("params or state")
+    else:
+        different = different or differences(call, ledger.call)
+    if different == ["schedule"] and "epochs or steps" in moved:
+        raise ValueError(
+            f"{source} cannot go on to these epochs or steps: a named schedule is fitted to its "
+            "budget, so its earlier steps would change. Give a schedule of your own that does not "
+            "depend on the budget, or start afresh"
+        )
+    if not different:
+        outcome = jax.tree.structure(ledger.outcome).unflatten(jax.tree.leaves(progress.outcome))
+        progress = progress._replace(outcome=outcome)
+        different = changed_values(job, ledger.call, progress, seeds, unsure)
+    if different:
+        raise OtherCallError(source, different, call["jax"])
+    ledger.seconds = call["seconds"]
+    strides = job.timeline.stride, job.timeline.evaluation_stride
+    if not moved and (
+        "version_1" in call or strides == (call["stride"], call["evaluation_stride"])
+    ):
+        ledger.outcome, ledger.done, ledger.wave = jax.tree.map(
+            np.array, (outcome, progress.done, progress.wave)
+        )
+        ledger.pause(progress.paused)
+        unsaved = ~ledger.done & ~ledger.is_paused(np.arange(job.lanes))
+        unsaved[ledger.wave] = False
+        ledger.outcome.losses[unsaved] = 0  # they start again
+        is_diverged = ledger.outcome.status == Status.DIVERGED
+        ledger.outcome.scores[is_diverged, : job.loss_count] = np.inf  # version 1 had NaN there
+    else:
+        _extend(ledger, progress, settings, seeds, source)
