@@ -65,7 +65,8 @@ def choose_blocks(
         cost = blocks.cost
         assert cost is not None
         repeats = (cost.flops + cost.elements) / (whole.flops + whole.elements + 2 * needed)
-        saves = cost.peak_bytes < whole.peak_bytes / 2
+        of_rows = rows.nbytes // rows.count * blocks.size  # which all the lanes share
+        saves = cost.peak_bytes - of_rows < whole.peak_bytes / 2
         if hosted or (saves and (repeats <= MOST_REPEATS or needed > memory // 3)):
             needed = cost.peak_bytes + rows.nbytes * (not hosted)
         else:
