@@ -174,3 +174,15 @@ def test_what_cannot_be_resumed_says_why():
         jd.minimize(q, 1.0, steps=9, resume=first.best)
     with pytest.raises(TypeError, match="resume is a float"):
         jd.sweep(**call, resume=1.0)
+
+
+def test_a_folder_that_kept_state_goes_on_keeping_it(tmp_path):
+    call = {
+        "loss": q,
+        "params": 1.0,
+        "optimizer": "sgd",
+        "learning_rates": [0.5],
+        "checkpoint": tmp_path,
+    }
+    jd.sweep(**call, steps=1, keep="state")
+    assert [jd.sweep(**call, steps=n).best.params for n in (2, 3)] == [0.25, 0.125]

@@ -34,6 +34,8 @@ def _unknown(name: str, call: str, known: list[str]) -> str:
             f"{name} was given, but {call} tunes the rate itself; leave it out, or use jd.sweep to "
             "run rates of your own"
         )
+    if name == "settings":
+        return f"{call} takes settings as axes; write grid={{'name': [value]}}"
     close = difflib.get_close_matches(name, known, 1)
     hint = f"did you mean {close[0]}?" if close else f"see help(jaxdescent.{call})"
     return f"unknown argument {name}; {hint}"

@@ -82,9 +82,10 @@ class Encoder:
 
 @functools.cache
 def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
-    made: Any = collections.namedtuple(name, fields)  # type: ignore[misc]
-    made.__reduce__ = lambda self: (_named_tuple, (name, self._asdict()))  # no module holds it
-    return made
+    def reduce(self: Any) -> Any:  # no module holds the class, so pickle could not find it
+        return _named_tuple, (name, self._asdict())
+
+    return type(name, (collections.namedtuple(name, fields),), {"__reduce__": reduce})
 
 
 def _named_tuple(name: str, fields: dict[str, Any]) -> Any:

@@ -69,12 +69,8 @@ class Checkpoint:
     def __init__(self, path: Path, settings: str, began_as: int, may_grow: bool):
         if path.parent.exists() and not path.parent.is_dir():
             raise NotADirectoryError(f"checkpoint {str(path.parent)!r} is a file; give a folder")
-        self._path, self._settings, self._began_as, self.may_grow = (
-            path,
-            settings,
-            began_as,
-            may_grow,
-        )
+        self._path, self._settings = path, settings
+        self._began_as, self.may_grow = began_as, may_grow
         self._lock = filelock.FileLock(path.parent / f".jaxdescent{_host()}.lock", timeout=0)
         self._next_save = time.monotonic() + LEAST_SECONDS
 

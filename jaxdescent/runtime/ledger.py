@@ -43,6 +43,7 @@ class Ledger:
     def __init__(self, job: Job, config: Config, key: str):
         self.job, self.config, self._key = job, config, key
         self.keep_all = keep_all = config.keep != "best"
+        self.keeps_state = config.keep == "state"
         self.wave = np.zeros(0, int)  # the lanes that are under way
         self._paused: list[Paused] = []
         lanes, timeline, dtype = job.lanes, job.timeline, job.score_dtype
@@ -88,7 +89,7 @@ class Ledger:
         return np.isin(lanes, np.concatenate([lanes[:0], *(part.lanes for part in self._paused)]))
 
     def progress(self, *running: Paused) -> Progress:
-        job, call = self.job, self.call | {"seconds": self.seconds}
+        job, call = self.job, self.call | {"seconds": self.seconds, "keeps_state": self.keeps_state}
         paused = together([*self._paused, *running])
         return Progress(
             call,

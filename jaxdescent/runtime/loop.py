@@ -97,7 +97,10 @@ class Earlier(NamedTuple):
     def ledger(self, job: Job, config: Config) -> Ledger:
         ledger, checkpoint = Ledger(job, config, self.key), self.checkpoint
         if checkpoint is not None and checkpoint.exists():
-            restore(ledger, checkpoint.read(), str(checkpoint), checkpoint.may_grow, False)
+            saved = checkpoint.read()
+            restore(ledger, saved, str(checkpoint), checkpoint.may_grow, False)
+            # The file is replaced, so state that it once kept must not be dropped.
+            ledger.keeps_state |= saved.call.get("keeps_state", False)
         elif self.resumed is not None:
             restore(ledger, self.resumed, "resume", True, self.may_shrink)
         return ledger

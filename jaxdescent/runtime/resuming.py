@@ -11,6 +11,8 @@ from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.job import Job, Outcome
 
+_BUDGET = "epochs or steps"
+
 
 def _places(old: Leaves, new: Leaves) -> np.ndarray:
     """For each row of the old columns, an equal row of the new ones, or -1. None is used twice."""
@@ -30,7 +32,10 @@ def _why_not_longer(job: Job, progress: Progress, old: np.ndarray) -> str:
     if job.timeline.steps < steps:
         return f"it had a budget of {steps} steps, and this call has only {job.timeline.steps}"
     if not np.isin(finished, progress.paused.lanes).all():
-        return "its runs did not keep their optimizer's state; sweep with keep='state' for that"
+        return (
+            "some of its runs were made without keep='state', so their optimizer's state is gone; "
+            "start them afresh with it"
+        )
     if job.program.patience is not None and steps % job.timeline.evaluate_every:
         return (
             f"its {steps} steps ended between two evaluations, which would upset patience; give "
@@ -66,14 +71,12 @@ def _extend(
     ledger: Ledger, progress: Progress, settings: np.ndarray, seeds: np.ndarray, source: str
 ) -> None:
     job, paused = ledger.job, progress.paused
-    new = np.where(
-        (settings[:, None] < 0) | (seeds < 0), -1, settings[:, None] * len(job.seeds) + seeds
-    ).ravel()
+    # For each old lane, its number in this job, or -1.
+    new = (settings[:, None] * len(job.seeds) + seeds).ravel()
+    new[((settings[:, None] < 0) | (seeds < 0)).ravel()] = -1
     is_paused = np.isin(np.arange(len(new)), paused.lanes)
-    old, is_longer = (
-        np.flatnonzero((new >= 0) & (progress.done | is_paused)),
-        job.timeline.steps != progress.call["steps"],
-    )
+    old = np.flatnonzero((new >= 0) & (progress.done | is_paused))
+    is_longer = job.timeline.steps != progress.call["steps"]
     if job.timeline.rungs or not ledger.keep_all:
         raise ValueError(
             f"{source} cannot be extended with prune or keep='best', which choose among all the "
@@ -88,6 +91,35 @@ def _extend(
     ledger.pause(going_on._replace(lanes=new[going_on.lanes]))
 
 
+def _take_over(ledger: Ledger, progress: Progress) -> None:
+    """The job is the same, so even a wave that was under way goes on."""
+    job, saved = ledger.job, (progress.outcome, progress.done, progress.wave)
+    ledger.outcome, ledger.done, ledger.wave = jax.tree.map(np.array, saved)
+    ledger.pause(progress.paused)
+    unsaved = ~ledger.done & ~ledger.is_paused(np.arange(job.lanes))
+    unsaved[ledger.wave] = False
+    ledger.outcome.losses[unsaved] = 0  # they start again
+    is_diverged = ledger.outcome.status == Status.DIVERGED
+    ledger.outcome.scores[is_diverged, : job.loss_count] = np.inf  # version 1 had NaN there
+
+
+def _changes(
+    job: Job, progress: Progress, settings: np.ndarray, seeds: np.ndarray
+) -> dict[str, bool]:
+    """How the job's table and budget differ from the earlier ones, and whether that loses runs."""
+    has_all_rates = len(job.hyper) > 1 and np.isin(progress.hyper[0], job.hyper[0]).all()
+    table = "grid, trials or settings" if has_all_rates else "learning_rates"
+    changes = {
+        name: bool(places.min() < 0)
+        for name, places, count in (
+            (table, settings, len(job.hyper[0])),
+            ("seeds", seeds, len(job.seeds)),
+        )
+        if not np.array_equal(places, np.arange(count))
+    }
+    return changes | ({} if progress.call["steps"] == job.timeline.steps else {_BUDGET: False})
+
+
 def restore(
     ledger: Ledger, progress: Progress, source: str, may_grow: bool, may_shrink: bool
 ) -> None:
@@ -95,24 +127,14 @@ def restore(
 
     To grow is to have more steps, seeds or settings; to shrink is to leave out seeds or settings.
     """
-    job, call = ledger.job, progress.call
-    if "version_1" in call:  # which recorded only digests of its rates and seeds
-        progress = progress._replace(hyper=job.hyper, seeds=job.seeds)
+    job, timeline = ledger.job, ledger.job.timeline
+    strides = {"stride": timeline.stride, "evaluation_stride": timeline.evaluation_stride}
+    if "version_1" in progress.call:  # it recorded these only in its digests, which must all match
+        call = progress.call | strides | {"steps": timeline.steps}
+        progress = progress._replace(call=call, hyper=job.hyper, seeds=job.seeds)
     settings, seeds = _places(progress.hyper, job.hyper), _places([progress.seeds], [job.seeds])
-    has_rates = len(job.hyper) > 1 and np.isin(progress.hyper[0], job.hyper[0]).all()
-    places = {
-        "grid, trials or settings" if has_rates else "learning_rates": (
-            settings,
-            len(job.hyper[0]),
-        ),
-        "seeds": (seeds, len(job.seeds)),
-        "epochs or steps": (
-            np.zeros(1),
-            1 + (call.get("steps", job.timeline.steps) != job.timeline.steps),
-        ),
-    }
-    moved = [name for name, (p, count) in places.items() if not np.array_equal(p, np.arange(count))]
-    different = [n for n in moved if not may_grow or (places[n][0].min() < 0 and not may_shrink)]
+    call, changes = progress.call, _changes(job, progress, settings, seeds)
+    different = [n for n, loses in changes.items() if not may_grow or (loses and not may_shrink)]
     unsure: list[str] = []
     if "version_1" in call:
         different, unsure = format1.differences(job, ledger.config, call)
@@ -120,7 +142,7 @@ def restore(
         different.append("params or state")
     else:
         different = different or differences(call, ledger.call)
-    if different == ["schedule"] and "epochs or steps" in moved:
+    if different == ["schedule"] and _BUDGET in changes:
         raise ValueError(
             f"{source} cannot go on to these epochs or steps: a named schedule is fitted to its "
             "budget, so its earlier steps would change. Give a schedule of your own that does not "
@@ -133,18 +155,7 @@ def restore(
     if different:
         raise OtherCallError(source, different, call["jax"])
     ledger.seconds = call["seconds"]
-    strides = job.timeline.stride, job.timeline.evaluation_stride
-    if not moved and (
-        "version_1" in call or strides == (call["stride"], call["evaluation_stride"])
-    ):
-        ledger.outcome, ledger.done, ledger.wave = jax.tree.map(
-            np.array, (outcome, progress.done, progress.wave)
-        )
-        ledger.pause(progress.paused)
-        unsaved = ~ledger.done & ~ledger.is_paused(np.arange(job.lanes))
-        unsaved[ledger.wave] = False
-        ledger.outcome.losses[unsaved] = 0  # they start again
-        is_diverged = ledger.outcome.status == Status.DIVERGED
-        ledger.outcome.scores[is_diverged, : job.loss_count] = np.inf  # version 1 had NaN there
-    else:
+    if changes or any(call[name] != stride for name, stride in strides.items()):
         _extend(ledger, progress, settings, seeds, source)
+    else:
+        _take_over(ledger, progress)

@@ -111,7 +111,7 @@ class Waves:
     def put_down(self) -> None:
         """Enter the tiles in the ledger, and let them go."""
         self.write_results()
-        if self.ledger.config.keep == "state":
+        if self.ledger.keeps_state:
             self.ledger.pause(self.running())
         self.tiles = []
 

@@ -37,9 +37,9 @@ def read_resume(resume: Any) -> list[Progress]:
         )
     if not resume.progress:
         raise ValueError(
-            "resume holds no record to go on from: it is one run of a sweep, came from tune, "
-            "has been through a JAX transformation, ran on several hosts, or was saved in format "
-            "version 1; pass the result of a fit or a sweep, as it was returned"
+            "resume holds no record to go on from. For one run of a sweep, resume the sweep itself "
+            "with just that rate. Results of tune, of several hosts, of a JAX transformation and "
+            "of format version 1 have none"
         )
     if isinstance(resume, Run):
         return list(resume.progress)

@@ -77,7 +77,9 @@ def _plain(value: Any, name: str) -> Any:
     if isinstance(value, np.generic | jax.Array) and not value.shape:
         value = value if isinstance(value, jax.core.Tracer) else value.item()
     if isinstance(value, float) and math.isnan(value):
-        raise ValueError(f"{name} holds nan; give numbers, or None")
+        raise ValueError(
+            f"{name} holds nan; give numbers, or None (which in a DataFrame needs dtype=object)"
+        )
     return owned(value)
 
 
