@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.timeline import ceil_div
@@ -121,7 +122,8 @@ def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Led
                 if not ledger.done.all():
                     with Workers(plan.workers) as workers:
                         waves = Waves(tiled, plan, shared, ledger, workers)
-                        _run_waves(waves, checkpoint, bar)
+                        with threadpool_limits(1, "blas") if plan.limits_blas else nullcontext():
+                            _run_waves(waves, checkpoint, bar)
                 elif checkpoint is not None and not checkpoint.exists():
                     checkpoint.save(ledger.progress())
             except KeyboardInterrupt:

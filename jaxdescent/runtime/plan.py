@@ -25,6 +25,7 @@ class Plan:
     chunk_steps: int
     capacity: int  # steps that a chunk's buffers hold: rounded up, so budgets share a program
     on_accelerator: bool
+    limits_blas: bool  # tiles that call LAPACK fill the cores, so its own threads would only fight
 
     @property
     def fixes_counts(self) -> bool:
@@ -62,7 +63,8 @@ def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
 def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
     affordable = machine.memory // max(1, engine.width * working_bytes(job))
     # A loss that batches its own matrices can be safe from LAPACK's waiting only by running alone.
-    is_alone = not machine.is_cpu or most_matrices(*job.program.functions) > 1
+    matrices = most_matrices(*job.program.functions)
+    is_alone = not machine.is_cpu or matrices > 1
     workers = 1 if is_alone else max(1, min(machine.cores, affordable))
     room = machine.memory * (1 if machine.is_cpu else len(machine.devices)) // 3
     if machine.is_cpu and not job.timeline.rungs:
@@ -80,4 +82,5 @@ def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
         steps,
         capacity,
         not machine.is_cpu,
+        matrices > 0 and workers > 1 and job.lanes > engine.width,
     )
