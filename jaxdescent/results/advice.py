@@ -66,7 +66,7 @@ def _after_no_progress(reading: Reading) -> str:
     if sweep.fault:
         return sweep.fault
     if (direction > 0).all():
-        return f"every rate raised the loss: try rates below {rates[0]:.3g}"
+        return f"every rate raised the loss: try rates below {rates[0]:.3g}, or use jd.tune"
     fell = reading.curves.starts[..., 0] - reading.curves.training.lowest
     fell_far = (direction < 0) & (fell > 0.01 * np.abs(reading.curves.starts[..., 0])).any(axis=1)
     if fell_far.any() and sweep.select != "loss":
