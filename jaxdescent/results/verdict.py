@@ -191,7 +191,7 @@ def judge(sweep: SweepRecord) -> Verdict:
     for code in (Status.PRUNED, Status.INTERRUPTED, Status.DIVERGED):
         words[(status == code).any(axis=1)] = code.name.lower()
     if best_rate is not None and not sweep.fault:
-        findings += _ranges(rates, words)
+        findings += [] if "no_progress" in flags else _ranges(rates, words)
         if len(failing):
             findings.append(f"Divergence begins at {failing[0]:.3g}.")
             explained = (best_rate * 0.9, float(failing[0])) if sweep.is_plain_descent else None

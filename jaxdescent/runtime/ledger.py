@@ -23,7 +23,7 @@ def refuse_if_too_large(job: Job, lanes: int, keep: str, limit: int) -> None:
     history = job.score_dtype.itemsize * (slots + len(timeline.evaluation_steps) * evaluated)
     remedies = {
         "pass keep='best'": start_bytes(job) * (keep != "best")
-        + lane_bytes(job) * (keep == "state"),
+        + lane_bytes(job) * (keep == "state" and lanes > 1),
         "turn off record_params": start_bytes(job) * (slots + 1) * job.record_params,
         "lower history_length": history,
         "sweep fewer settings at a time": 64 + 16 * scores,

@@ -157,6 +157,7 @@ NETWORK = test_engine.loss, test_engine.PARAMS, test_engine.DATA
     ("problem", "options", "has_block"),
     [
         ((line_loss, *regression()), {"optimizer": "sgd", "batch_size": 1}, False),
+        ((line_loss, *regression()), {"optimizer": "sgd", "batch_size": 2, "seeds": 3}, False),
         (
             NETWORK,
             {"batch_size": 16, "validation": NETWORK[2], "patience": 2, "schedule": "cosine"},
