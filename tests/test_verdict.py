@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import re
 
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxdescent as jd
-from jaxdescent.results.noise import within_noise
+from jaxdescent.results.reading import Reading
 from tests.common import distance, line_loss, q, regression, sweep_q
 
 
@@ -58,7 +59,10 @@ def test_ranking_on_the_training_data_is_flagged():
 
 def test_an_erratic_rate_does_not_widen_the_noise():
     merit = np.array([[1.0, 1.01, 0.99], [1.01, 1.02, 1.0], [1.1, 1.11, 1.09], [0.5, 30, 1]])
-    assert within_noise(merit, 0).tolist() == [True, True, False, False]
+    sweep = jd.sweep(lambda w: w**2, 10.0, learning_rates=[0.1, 0.2, 0.3, 0.4], seeds=3, steps=2)
+    outcome = sweep.outcome._replace(scores=merit.reshape(-1, 1))
+    reading = Reading(dataclasses.replace(sweep, outcome=outcome), (0,))
+    assert reading.within(0).tolist() == [True, True, False, False]
 
 
 def test_rates_within_seed_noise():

@@ -25,16 +25,6 @@ def half_width(samples: np.ndarray, confidence: float = 0.95) -> np.ndarray:
     return quantile * samples.std(axis=-1, ddof=1) / math.sqrt(count)
 
 
-def within_noise(merit: np.ndarray, best: int) -> np.ndarray:
-    """Whether each setting's mean is within seed noise of the best's.
-
-    The yardstick is the best's own spread over seeds. Pooling would let an erratic rate pass as
-    good just for being erratic.
-    """
-    with np.errstate(invalid="ignore"):
-        return merit.mean(axis=1) <= merit[best].mean() + half_width(merit[best])
-
-
 def rounding(value: Any, dtype: Any) -> Any:
     """About two units in the last place."""
     return np.finfo(dtype).eps * np.abs(value)

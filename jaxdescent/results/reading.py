@@ -51,6 +51,7 @@ class Reading:
             self.slack = negligible(self.means[self.best], self.gain, self.dtype)
             self.is_dip = self.best != self.lowest
         self.samples = self.confirmed.get(self.best, self.merit[self.best])
+        # The best's own spread: pooling would let an erratic rate pass just for being erratic.
         self.noise = float(half_width(self.samples)) if len(self.samples) > 1 else 0.0
 
     def _confirmed(self) -> dict[int, np.ndarray]:

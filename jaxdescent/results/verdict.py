@@ -69,6 +69,10 @@ def _cannot_rank(name: str) -> str:
     return f"{name} changes the loss itself, so the loss cannot rank its values."
 
 
+def _near_best(reading: Reading) -> np.ndarray:
+    return reading.rates[reading.around_best(reading.within(0))]
+
+
 def _headline(reading: Reading) -> list[str]:
     sweep, rates, best = reading.sweep, reading.rates, reading.best
     sign, seeds, settings = sweep.ranking.sign, len(reading.samples), sweep.best_settings
@@ -104,7 +108,7 @@ def _headline(reading: Reading) -> list[str]:
             f"{count} finalists ran on {others} more seeds to choose it, so that is a little rosy."
         ]
     if is_noisy:
-        near = rates[reading.around_best(reading.within(0))]
+        near = _near_best(reading)
         lines += [f"Within seed noise of it: {_span(near)}."] * (len(near) > 1)
     return lines
 
@@ -135,6 +139,12 @@ def _flags(reading: Reading) -> set[str]:
     return {flag for flag, is_raised in raised.items() if is_raised}
 
 
+def _mark_stopped(words: np.ndarray, status: np.ndarray) -> None:
+    """A setting with a seed that was cut short is named for that, the gravest reason last."""
+    for code in (Status.PRUNED, Status.INTERRUPTED, Status.DIVERGED):
+        words[(status == code).any(axis=1)] = code.name.lower()
+
+
 def _judge_trials(sweep: SweepRecord, flags: set[str]) -> Verdict:
     """Trials differ in several ways at once, so nothing is said of the rate alone."""
     words = np.full(len(sweep), "worse", object)
@@ -158,8 +168,7 @@ def _judge_trials(sweep: SweepRecord, flags: set[str]) -> Verdict:
         steps = advice.after_trials(reading, flags)
     else:
         flags.add("no_progress")
-    for code in (Status.PRUNED, Status.INTERRUPTED, Status.DIVERGED):
-        words[(sweep.outcome.status.reshape(sweep.shape) == code).any(axis=1)] = code.name.lower()
+    _mark_stopped(words, sweep.outcome.status.reshape(sweep.shape))
     limit = sweep.stability_limit
     return Verdict(
         frozenset(flags), best_rate, None, None, tuple(words), steps, tuple(findings), limit, None
@@ -186,10 +195,9 @@ def judge(sweep: SweepRecord) -> Verdict:
             next_steps = advice.next_steps(reading, flags)
         best_rate = float(rates[reading.best])
         if len(reading.samples) > 1:
-            around = rates[reading.around_best(reading.within(0))]
+            around = _near_best(reading)
             near = float(around[0]), float(around[-1])
-    for code in (Status.PRUNED, Status.INTERRUPTED, Status.DIVERGED):
-        words[(status == code).any(axis=1)] = code.name.lower()
+    _mark_stopped(words, status)
     if best_rate is not None and not sweep.fault:
         findings += [] if "no_progress" in flags else _ranges(rates, words)
         if len(failing):

@@ -11,6 +11,7 @@ from jaxdescent.core.program import TileInputs
 from jaxdescent.core.rows import Data, Rows, block_of, row_shapes
 from jaxdescent.core.state import Leaves, Point, Status
 from jaxdescent.core.traced import Traced, trace
+from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.footprint import GRADIENT_BYTES, choose_blocks
 from jaxdescent.trace.job import Job, Outcome
@@ -91,7 +92,7 @@ def first_step(job: Job, shared: TileInputs, point: Point) -> tuple[Any, Leaves,
 def _climbs(job: Job, shared: TileInputs) -> bool:
     """Whether the first update moves every param that it moves along its gradient."""
     start = job.start_of(np.array([np.argmax(job.hyper[0]) * len(job.seeds)]))
-    start = jax.tree.map(lambda leaf: leaf[0, ...], start)
+    start = take(start, (0, ...))
     _, grads, params = first_step(job, shared, start)
     with np.errstate(all="ignore"):
         slopes = [
