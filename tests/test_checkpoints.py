@@ -152,7 +152,7 @@ def test_a_folder_in_use_is_refused(tmp_path):
 
 
 @cpu_only
-@pytest.mark.parametrize("where", ["_advance", "_kept_scores"])
+@pytest.mark.parametrize("where", ["_advance", "finish"])
 def test_ctrl_c_saves_first_even_between_two_tiles_of_a_chunk(where, tmp_path, monkeypatch):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     monkeypatch.setattr(plan, "BRIEFEST_CHUNK_SECONDS", 0)

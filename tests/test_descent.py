@@ -281,3 +281,15 @@ def test_any_budget_takes_the_steps_of_a_plain_loop(rows, batch_size, steps, dro
     means = [part.mean() for part in np.split(np.array(losses), run.history.step[1:-1])]
     np.testing.assert_allclose(run.history.loss[:-1], means, rtol=1e-3, atol=1e-4)
     assert len(means) <= length
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1.0, 1e6])
+def test_a_status_does_not_depend_on_the_unit_of_the_loss(unit):
+    def plateau(w):
+        return unit * jnp.minimum((w - 1) ** 2, 1e4)
+
+    assert descend(plateau, 0.0, 100 / unit, steps=40).status == "diverged"
+    near = jd.minimize(
+        lambda w: unit * (w - 0.001) ** 2, 0.0, optimizer="rmsprop", learning_rate=0.1, steps=99
+    )
+    assert near.status == "finished"

@@ -104,6 +104,73 @@ def test_code_that_tests_a_settings_type_gets_the_plain_number():
         )
 
 
+def in_a_scan(target):
+    return lambda c: jax.lax.scan(lambda total, x: (total + x * target(c), None), 0.0, jnp.ones(1))[
+        0
+    ]
+
+
+def in_a_loop(target):
+    return lambda c: jax.lax.while_loop(lambda x: x < 0, lambda x: target(c) + 0.0 * x, -1.0)
+
+
+def in_a_branch(target):
+    return lambda c: jax.lax.cond(jnp.sum(jnp.ones(2)) > 0, lambda: 1.0 * target(c), lambda: 0.0)
+
+
+@pytest.mark.parametrize("inside", [lambda target: target, in_a_scan, in_a_loop, in_a_branch])
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda c: c if isinstance(c, float) else 2 * c,
+        lambda c: c * (1.0 if type(c) is float else 3.0),
+        lambda c: 7.0 if isinstance(c, float) and c < 1.5 else c,
+        lambda c: jnp.sum(np.array([c, 0]) if isinstance(c, float) else c * np.ones(2)),
+    ],
+)
+def test_a_test_of_type_that_changes_only_a_constant_is_seen(target, inside):
+    def f(w, c):
+        return q(w - inside(target)(c))
+
+    values, options = [1.0, 2.0], {"optimizer": "sgd", "steps": 1}
+    result = jd.sweep(f, 0.0, learning_rates=[1], grid={"c": values}, **options)
+    assert [result[0, n].params for n in (0, 1)] == [target(c) for c in values]
+    run = jd.minimize(f, 0.0, learning_rate=1, settings={"c": 1.0}, **options)
+    assert run.params == target(1.0)
+
+
+def test_a_factory_whose_test_of_type_changes_only_a_constant():
+    def factory(rate):
+        return optax.sgd(rate * (1.0 if isinstance(rate, float) else 0.5))
+
+    assert jd.minimize(q, 1.0, optimizer=factory, learning_rate=0.5, steps=1).params == 0.5
+
+
+def recurrence(w, c):
+    return jax.lax.scan(lambda h, x: (jnp.tanh((1 - c) * h + c * w * x), None), 0.1, jnp.ones(3))[0]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda w, c: q(w - 1) + c * w**2,
+        lambda w, c: (1 - c) * q(w) + c**2 * jnp.abs(w) / (1 + c),
+        lambda w, c: jnp.sum((np.arange(3) * c - w) ** 2) * jnp.exp(-c),
+        lambda w, c: jnp.where(c > 0.2, q(w), w**4) + optax.huber_loss(w, 0.0, delta=c),
+        lambda w, c, key: q(w) * jax.random.bernoulli(key, 1 - c, (4,)).mean() / (1 - c),
+        lambda w, c: jax.lax.cond(w > 0, lambda: c * w, lambda: q(w)),
+        lambda w, c: optax.softmax_cross_entropy(
+            w * np.arange(3), optax.smooth_labels(jnp.eye(3)[0], c)
+        ),
+        recurrence,
+    ],
+)
+@pytest.mark.parametrize("values", [[0, 0.1, 0.5], [0.999, 1e-5]])
+def test_ordinary_uses_of_a_setting_share_one_pass(f, values):
+    result = jd.sweep(f, 1.0, learning_rates=[0.1], grid={"c": values}, steps=1, engine="xla")
+    assert [progress.call["traced"] for progress in result.progress] == [["c"]]
+
+
 @pytest.mark.parametrize("name", ["adamw", "adafactor", "lamb", "lion", "rmsprop", "lbfgs"])
 @pytest.mark.parametrize("schedule", [None, "cosine"])
 @pytest.mark.filterwarnings("error")

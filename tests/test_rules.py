@@ -110,3 +110,41 @@ def test_make_step_keeps_small_updates_of_bfloat16():
     w = jax.numpy.ones((), "bfloat16")
     (w, _), _ = jax.lax.scan(lambda carry, _: (step(*carry)[:2], None), (w, init(w)), length=100)
     assert w.dtype == "bfloat16" and float(w) == pytest.approx(0.9, abs=0.005)
+
+
+def test_make_step_gives_a_loss_the_key_training_and_state_of_fit():
+    def loss(w, rows, key, training, state):
+        noise = jax.random.normal(key) * training
+        return ((w + noise - rows) ** 2).mean() * (1 + state), state + 0.5
+
+    rows = np.arange(4.0)
+    options = {"optimizer": jd.adam, "learning_rate": 0.1}
+    run = jd.fit(loss, 0.0, rows, state=0.0, seed=3, steps=5, **options)
+    init, step = jd.make_step(loss, **options)
+    w, carry = 0.0, init(0.0, state=0.0, seed=3)
+    for _ in range(5):
+        w, carry, _ = jax.jit(step)(w, carry, rows)
+    assert w == pytest.approx(float(run.params), rel=1e-5) and carry.state == run.state == 2.5
+
+
+def test_make_step_leaves_alone_what_the_caller_passes():
+    init, step = jd.make_step(lambda w, key, training: w * (key + training), jd.sgd(1.0))
+    assert step(0.0, init(0.0), 2.0, training=False)[0] == -2
+
+
+@pytest.mark.parametrize("engine", ["xla", "fused"])
+def test_many_leaves_train_as_in_optax_and_keep_its_state(engine, tmp_path):
+    rng = np.random.default_rng(0)
+    shapes = [(), (3,), (2, 2)] * 33 + [(2**14 + 1,)]
+    params = [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+    def loss(params, _=None):
+        return sum((n + 1) * (leaf**2).sum() for n, leaf in enumerate(params))
+
+    options = {"optimizer": optax.adamw, "learning_rate": 0.01, "engine": engine}
+    jd.minimize(loss, params, steps=2, **options).save(tmp_path / "half")
+    run = jd.minimize(loss, params, steps=4, resume=tmp_path / "half", **options)
+    path, state = optax_path(loss, params, [None] * 4, optax.adamw(0.01))
+    chex.assert_trees_all_close(run.params, [leaf[-1] for leaf in path], rtol=1e-4, atol=1e-6)
+    chex.assert_trees_all_close(run.opt_state, state, rtol=1e-3, atol=1e-4)
+    assert len(run.progress[0].paused.state) < 2.5 * len(shapes)

@@ -300,3 +300,10 @@ def test_a_far_cliff_asks_for_rates_in_between():
 def test_an_offset_loss_prints_its_digits():
     result = jd.sweep(lambda w: q(w) + 1e4, 1.0, optimizer="sgd", learning_rates=[0.5, 1], steps=1)
     assert "10000.12" in str(result)
+
+
+def test_advice_to_go_lower_names_the_limit_of_plain_descent():
+    result = jd.sweep(
+        lambda w: 5e9 * w**2, 1.0, optimizer="sgd", learning_rates=[0.01, 1], steps=50
+    )
+    assert "below 2e-10" in result.verdict.advice

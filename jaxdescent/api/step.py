@@ -1,33 +1,42 @@
 """`make_step`: the pure pieces, for people who write their own loop."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxdescent.core.descent import apply_optimizer, value_and_ascent
+from jaxdescent.core.clock import key_data
+from jaxdescent.core.descent import descend
 from jaxdescent.core.layout import Layout
-from jaxdescent.core.state import Leaves
-from jaxdescent.trace.objective import as_scalar
+from jaxdescent.core.state import Leaves, Point
+from jaxdescent.trace.config import Figure, Optimizer, Tree
+from jaxdescent.trace.objective import Axes, Objective, requests
 from jaxdescent.trace.optimizers import read_single
-from jaxdescent.trace.start import split_start
+from jaxdescent.trace.start import Start, split_start
 
 
 class StepState(NamedTuple):
-    opt_state: Any
+    opt_state: optax.OptState
     masters: Leaves  # a float32 copy of each half-precision param, and None for the others
+    state: Any  # what the loss carries
+    seed: jax.Array
+    steps: jax.Array
 
 
 class Stepper(NamedTuple):
-    init: Callable[[Any], StepState]
+    init: Callable[..., StepState]
     step: Callable[..., tuple[Any, StepState, jax.Array]]
 
 
-def _split(params: Any) -> tuple[Layout, Leaves, Leaves]:
-    layout, *arrays = split_start([params], None, None, None)[:3]
-    trained, carried = jax.tree.map(lambda stacked: jnp.asarray(stacked[0]), arrays)
-    return layout, trained, carried
+def _split(params: Tree, state: Tree | None) -> Start:
+    """With no axis of seeds."""
+    start = split_start([params], state, None, None)
+    trained, carried = jax.tree.map(lambda stacked: jnp.asarray(stacked[0]), start[1:3])
+    return start._replace(params=trained, state=carried)
 
 
 def _masters(layout: Layout, trained: Leaves) -> Leaves:
@@ -35,50 +44,67 @@ def _masters(layout: Layout, trained: Leaves) -> Leaves:
     return [None if p.dtype == slot.dtype else p for p, slot in zip(trained, slots, strict=True)]
 
 
-def make_step(loss: Callable[..., Any], optimizer: Any, *, learning_rate: Any = None) -> Stepper:
-    """The pure `init(params) -> state` and `step(params, state, *args) -> params, state, loss`.
+def _bound(loss: Figure, args: tuple[Any, ...], named: Mapping[str, Any]) -> Figure:
+    """The loss with these arguments, which now names only what is left for us to give."""
 
-    `step` passes its further arguments on to `loss`, and returns the loss before the update.
+    def bound(params: Tree, **offered: Any) -> Any:
+        return loss(params, *args, **named, **offered)
+
+    left = requests(loss, len(args)) - named.keys()
+    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in left]
+    bound.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return bound
+
+
+def make_step(
+    loss: Figure, optimizer: Optimizer, *, learning_rate: chex.Numeric | None = None
+) -> Stepper:
+    """The step that `fit` takes, as two pure functions.
+
+    Args:
+        loss: `(params, *args) -> one number`. As in `fit`, it may name `key`, `training` and
+            `state`, and gets those that you do not pass yourself.
+        optimizer, learning_rate: As for `fit`.
+
+    Returns:
+        `init(params, state=None, seed=0) -> carry`, and
+        `step(params, carry, *args) -> params, carry, loss`, with the loss before the update.
 
     >>> init, step = jd.make_step(lambda w, x: jnp.mean((w - x)**2) / 2, jd.sgd(0.5))
-    >>> w, state, value = jax.jit(step)(0.0, init(0.0), jnp.array([2.0, 6.0]))
+    >>> w, carry, value = jax.jit(step)(0.0, init(0.0), jnp.array([2.0, 6.0]))
     >>> float(w), float(value)
     (2.0, 10.0)
     """
     factory, rate = read_single(optimizer, learning_rate)
-    built = (
-        factory.source
-        if factory.is_built
-        else factory(rate if isinstance(rate, jax.Array) else float(rate), {})
-    )
+    rate = rate if isinstance(rate, jax.Array) else float(rate)
+    built = factory.source if factory.is_built else factory(rate, {})
 
-    def init(params: Any) -> StepState:
-        layout, trained, _ = _split(params)
-        return StepState(built.init(layout.trained_tree(trained)), _masters(layout, trained))
-
-    def step(params: Any, state: StepState, /, *args: Any, **named: Any) -> Any:
-        layout, trained, carried = _split(params)
-        trained = [
-            p if master is None else master
-            for p, master in zip(trained, state.masters, strict=True)
-        ]
-
-        def loss_at(tree: Any) -> tuple[Any, Leaves]:
-            weights, inner, _ = layout.parts(jax.tree.leaves(tree), carried)
-            model = layout.packaging.join(weights, inner)
-            value, inner = layout.packaging.call(loss, model, inner, *args, **named)
-            return as_scalar(value, "loss"), layout.carried(weights, inner, None)
-
-        tree = layout.trained_tree(trained)
-        (value, after), grads = value_and_ascent(loss_at, tree)
-        tree, opt_state = apply_optimizer(
-            built, grads, state.opt_state, tree, value, lambda at: loss_at(at)[0]
+    def init(params: Tree, state: Tree | None = None, seed: chex.Numeric = 0) -> StepState:
+        layout, trained, carried, _ = _split(params, state)
+        opt_state, outer = (
+            built.init(layout.trained_tree(trained)),
+            layout.parts(trained, carried)[2],
         )
-        trained = jax.tree.leaves(tree)
-        return (
-            layout.rebuild(trained, after)[0],
-            StepState(opt_state, _masters(layout, trained)),
-            value,
+        clock = jnp.asarray(seed, jnp.uint32), jnp.zeros((), jnp.int32)
+        return StepState(opt_state, _masters(layout, trained), outer, *clock)
+
+    def step(params: Tree, carry: StepState, /, *args: Any, **named: Any) -> Any:
+        start = _split(params, carry.state)
+        layout, pairs = start.layout, zip(start.params, carry.masters, strict=True)
+        now = Point([p if master is None else master for p, master in pairs], start.state, [])
+        objective = Objective(
+            _bound(loss, args, named), {}, layout, Axes((), {}), None, start.dtype
         )
+        key = key_data(carry.seed, carry.steps) if objective.reads("key") else None
+
+        def update(point: Point, opt_state: Any, value: Any, grads: Leaves, *_: Any) -> Any:
+            return objective.update(built, point, opt_state, value, grads, ([], key))
+
+        now, opt_state, value, _ = descend(
+            objective.gradient, update, now, carry.opt_state, [], key
+        )
+        params, outer = layout.rebuild(now.params, now.state)
+        masters = _masters(layout, now.params)
+        return params, StepState(opt_state, masters, outer, carry.seed, carry.steps + 1), value
 
     return Stepper(init, step)

@@ -162,6 +162,8 @@ class _Lowering:
             return self._constant(node)
         if node.op in ("dynamic_update_slice", "scatter"):
             return self._update(node, *operands)
+        if node.op == "concatenate" and len(operands) > 8:
+            return self._joined(node, operands)
         if node.op == "convolution":
             return self._convolution(node, *operands)
         if node.op == "divide" and is_float(node.dtype) and (product := self._by_reciprocal(node)):
@@ -205,6 +207,18 @@ class _Lowering:
             return self.values[top](index) * first * second
 
         return self.stored(node, product)
+
+    def _joined(self, node: Node, parts: list[Value]) -> Value:
+        """Each part is copied to its place. Choosing among so many for each element is slow."""
+        buffer, axis, start = _buffer(node), node.attributes["dimension"], 0
+        for operand, part in zip(node.operands, parts, strict=True):
+            point = [variable(extent) for extent in operand.shape]
+            target = [i + start if a == axis else i for a, i in enumerate(point)]
+            store = Store(buffer, _squeezed(target, node.shape), part(point))
+            if operand.shape[axis]:
+                self.block.append(Nest(_squeezed(point, operand.shape), (store,)))
+            start += operand.shape[axis]
+        return _reader(buffer, node.shape)
 
     def _update(self, node: Node, base: Value, *rest: Value) -> Value:
         buffer = _buffer(node)

@@ -1,4 +1,4 @@
-"""The two halves of a descent step: the gradient, and the optimizer's update."""
+"""A descent step and its two halves: the gradient, and the optimizer's update."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdescent.core.state import Leaves
+from jaxdescent.core.state import Leaves, Point
 
 
 def value_and_ascent(function: Callable[[Any], tuple[Any, Any]], params: Any) -> Any:
@@ -36,6 +36,21 @@ def apply_optimizer(
         except (TypeError, ValueError) as refusal:
             refusals.append(refusal)
     raise refusals[0]
+
+
+def descend(
+    gradient: Callable[..., tuple[jax.Array, Leaves, Leaves]],
+    update: Callable[..., tuple[Leaves, Any]],
+    now: Point,
+    opt_state: optax.OptState,
+    batch: Any,
+    key: jax.Array | None,
+    factor: jax.Array | None = None,
+) -> tuple[Point, Any, jax.Array, Leaves]:
+    """The next point and optimizer's state, and the loss and gradient at this point."""
+    value, state, grads = gradient(now, batch, key)
+    params, opt_state = update(now, opt_state, value, grads, factor, (batch, key))
+    return Point(params, state, now.hyper), opt_state, value, grads
 
 
 def states_of_type(opt_state: Any, kind: type) -> list[Any]:

@@ -1,31 +1,62 @@
 """The last word on a run. `xp` is NumPy on the host and `jax.numpy` under a transformation."""
 
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
 
+import chex
 import numpy as np
 
-from jaxdescent.core.state import RUNNING, Status
+from jaxdescent.core.state import RUNNING, Leaves, Point, Ranking, Status
 
 
-def blew_up(
-    xp: Any, start: Any, end: Any, sums: Any, ends: np.ndarray, status: Any, steps: Any
-) -> Any:
+class Stopped(NamedTuple):
+    """Lanes after their last step. Every array has a leading axis of lanes."""
+
+    start: Point
+    end: Point
+    start_scores: chex.Array
+    losses: chex.Array  # in training, summed over each slot of the history
+    status: chex.Array
+    steps: chex.Array
+    seed: chex.Array
+
+
+# `among(wanted, function, lanes, otherwise)` gives `function(lanes)` for the lanes that are wanted.
+# The host spares the others that work.
+Among = Callable[..., chex.Array]
+
+
+def _travel(xp: ModuleType, start: Leaves, end: Leaves) -> chex.Array:
+    """How far the params moved, beside their size at the start or 1."""
+
+    def largest(leaves: Leaves) -> chex.Array:
+        each = [xp.abs(x).max(axis=tuple(range(1, x.ndim)), initial=0) for x in leaves]
+        return xp.stack(each).max(axis=0)
+
+    return largest([b - a for a, b in zip(start, end, strict=True)]) / xp.maximum(largest(start), 1)
+
+
+def _blew_up(xp: ModuleType, lanes: Stopped, rise: chex.Array, ends: np.ndarray) -> chex.Array:
     """Whether a run whose loss is still finite has diverged, judged by its own curve.
 
-    `sums` holds the training loss, summed over slots that end at the steps `ends`. Ending above
-    the start is not enough, since noise does that to a start near the optimum.
+    The slots of its history end at the steps `ends`. Ending above the start is not enough, since
+    noise does that to a start near the optimum.
     """
-    curve, seen = sums / np.diff(ends, prepend=0).astype(sums.dtype), ends <= steps[..., None]
-    rise, size = end - start, xp.abs(start)
+    curve = lanes.losses / np.diff(ends, prepend=0).astype(rise.dtype)
+    seen, start = ends <= lanes.steps[:, None], lanes.start_scores[:, 0]
+    size = xp.abs(start)
 
-    def highest(count: int) -> Any:
+    def highest(count: int) -> chex.Array:
         return xp.where(seen, curve, -xp.inf)[..., :count].max(axis=-1)
 
-    # The start's loss may be 0, so a jump must also be large in the usual unit of a loss.
+    # The start's loss may be 0, and a loss has no natural unit, so the params show what is large.
+    travel = _travel(xp, lanes.start.params, lanes.end.params)
+    least = xp.where(travel > 30, 0, xp.where(travel > 0.25, 1, 1e6))
     peak = highest(max(2, len(ends) // 4))
     is_falling_back = (peak == highest(len(ends))) & (rise < (peak - start) / 10)
-    jumped = rise > xp.where(is_falling_back, 1e6, 1e3) * xp.maximum(size, 1)
-    stranded = (status == Status.CONVERGED) & (rise > 10 * size) & (rise > 1)
+    jumped = rise > xp.where(is_falling_back, 1e6, 1e3) * xp.maximum(size, least)
+    stranded = (lanes.status == Status.CONVERGED) & (rise > 10 * size) & (rise > least)
     if len(ends) < 2:
         return jumped | stranded
     # A loss that sums its rows is smaller on a batch than on all the data.
@@ -38,12 +69,35 @@ def blew_up(
     return jumped | stranded | grows
 
 
-def conclude(xp: Any, status: Any, scores: Any, blown: Any, losses: int) -> tuple[Any, Any]:
-    """The final status and scores of stopped lanes. `losses` counts the scores that are losses."""
-    diverged = (status == Status.DIVERGED) | ~xp.isfinite(scores[..., 0]) | blown
-    status = xp.where(status == RUNNING, int(Status.FINISHED), status)
-    failed = xp.where(xp.arange(scores.shape[-1]) < losses, xp.inf, xp.nan).astype(scores.dtype)
-    return (
-        xp.where(diverged, int(Status.DIVERGED), status),
-        xp.where(diverged[..., None], failed, scores),
+def finish(
+    xp: ModuleType,
+    among: Among,
+    score: Callable[[Stopped], chex.Array],
+    lanes: Stopped,
+    ends: np.ndarray,
+    losses: int,
+    ranking: Ranking,
+) -> tuple[chex.Array, chex.Array, chex.Array]:
+    """The final status and scores, and the start's scores.
+
+    `score` gives the scores at the lanes' `end`, of which the first `losses` are losses.
+    """
+    before = lanes.start_scores
+    scores = among(lanes.status != Status.DIVERGED, score, lanes, xp.full_like(before, xp.nan))
+    is_finite = xp.isfinite(scores[:, 0])
+    if lanes.start.state:  # a loss may rise just because its state moves on
+        change = scores - before
+        gained = (change[:, 0] < 0) & (ranking.sign * change[:, ranking.column] < 0)
+        unmoved = lanes._replace(end=lanes.start._replace(state=lanes.end.state))
+        again = among(is_finite & ~gained, score, unmoved, before)
+        before = xp.where(xp.isfinite(again), again, before)
+    diverged = ~is_finite | among(
+        scores[:, 0] > before[:, 0],
+        lambda some: _blew_up(xp, some[0], some[1], ends),
+        (lanes._replace(start_scores=before), scores[:, 0] - before[:, 0]),
+        xp.zeros_like(is_finite),
     )
+    status = xp.where(lanes.status == RUNNING, int(Status.FINISHED), lanes.status)
+    failed = np.where(np.arange(scores.shape[1]) < losses, np.inf, np.nan).astype(scores.dtype)
+    status = xp.where(diverged, int(Status.DIVERGED), status)
+    return status, xp.where(diverged[:, None], failed, scores), before

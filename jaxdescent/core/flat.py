@@ -1,7 +1,7 @@
 """A traced program as one list of operations, and which of its inputs each result depends on."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ _CALLS = {
     "custom_vjp_call",
     "remat2",
 }
-_INCIDENTAL = {"convert_element_type", "broadcast_in_dim"}
 
 
 class Operation(NamedTuple):
@@ -33,6 +32,23 @@ class Operation(NamedTuple):
 def opened(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     """A program, and the arrays that it closed over."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def bind(eqn: Any, operands: Sequence[Any], params: Any) -> Sequence[Any]:
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """Where a scan's carried inputs begin, and where its stacked ones do."""
+    body = opened(eqn.params["jaxpr"])[0]
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    end = unstacked(eqn.invars, body.invars)
+    return end - unstacked(eqn.outvars, body.outvars), end
 
 
 class Flat:
@@ -144,24 +160,6 @@ def always_zero(function: Traced) -> list[bool]:
     """For each leaf of the results, whether it is 0 whatever the arguments."""
     flat = flatten(function.codes[0].jaxpr)
     return [bool(flat.uniform.get(number) == 0) for number in flat.outputs]
-
-
-def outline(function: Traced, ignored: Collection[int]) -> list[str]:
-    """Its operations on any but these leaves of the arguments, without their constants.
-
-    Tracing a number in place of passing it leaves this alone, unless the code tested its type.
-    """
-    jaxpr = function.codes[0].jaxpr
-    flat = flatten(jaxpr)
-    needed, found = flat.feeding_outputs(), []
-    reached = {
-        n for place, n in enumerate(flat.inputs[len(jaxpr.constvars) :]) if place not in ignored
-    }
-    for eqn, inputs, outputs in flat.operations:
-        if reached.intersection(inputs) and needed.intersection(outputs):
-            reached.update(outputs)
-            found.append(eqn.primitive.name)
-    return sorted(name for name in found if name not in _INCIDENTAL)
 
 
 def live_digest(function: Traced) -> str:

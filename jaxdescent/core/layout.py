@@ -1,5 +1,6 @@
 """How the flat arrays of a lane make up the caller's params and state."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,12 +34,16 @@ class Slot:
     dtype: Any = None  # of a trained leaf, as the caller holds it
     key_impl: str | None = None  # of a carried PRNG key, which lanes hold as raw bits
     value: Any = None  # of a constant
+    part: tuple[int, tuple[int, ...]] | None = None  # its offset and shape in a carried vector
 
     def fill(self, params: Leaves, state: Leaves) -> Any:
         if self.role == "constant":
             return self.value
         if self.role == "trained":
             return params[self.index].astype(self.dtype)
+        if self.part is not None:
+            offset, shape = self.part
+            return state[self.index][offset : offset + math.prod(shape)].reshape(shape)
         return from_bits(state[self.index], self.key_impl)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdescent.core.flat import Flat, Operation, flatten, opened
+from jaxdescent.core.flat import Flat, Operation, bind, flatten, opened, scan_counts
 from jaxdescent.core.splits import Form, Signature, Split, resized, splits
 
 Values = dict[tuple[int, Form], Any]
@@ -48,17 +48,6 @@ class Step(NamedTuple):
     operation: Operation
     split: Split
     body: "Passes | None" = None  # of a scan
-
-
-def _scan_counts(eqn: Any) -> tuple[int, int]:
-    """Where a scan's carried inputs begin, and where its stacked ones do."""
-    body = opened(eqn.params["jaxpr"])[0]
-
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    end = unstacked(eqn.invars, body.invars)
-    return end - unstacked(eqn.outvars, body.outvars), end
 
 
 def _shifted(forms: Sequence[Form], by: int) -> list[Form]:
@@ -124,7 +113,7 @@ class Passes:
         return None
 
     def _scan(self, operation: Operation, forms: list[Form]) -> Step:
-        (begin, end), jaxpr = _scan_counts(operation.eqn), opened(operation.eqn.params["jaxpr"])[0]
+        (begin, end), jaxpr = scan_counts(operation.eqn), opened(operation.eqn.params["jaxpr"])[0]
         flat, held = flatten(jaxpr), [None] * len(jaxpr.constvars)
         if 0 in forms[end:]:  # it runs along the rows, as lax.map does
             if begin < end or any(form is not None for form in forms[:end]):
@@ -218,7 +207,7 @@ class Passes:
 
     def run_whole(self, turn: int, values: Values) -> None:
         for eqn, inputs, outputs in self.after.get(turn, ()):
-            results = _bind(eqn, [values[number, None] for number in inputs], eqn.params)
+            results = bind(eqn, [values[number, None] for number in inputs], eqn.params)
             values.update({(n, None): x for n, x in zip(outputs, results, strict=True)})
 
     def run_block(self, turn: int, values: Values, block: Block) -> None:
@@ -230,23 +219,17 @@ class Passes:
             values.update(zip(zip(outputs, step.split.outputs, strict=True), results, strict=True))
 
 
-def _bind(eqn: Any, operands: Sequence[Any], params: Any) -> Sequence[Any]:
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
-    return results if eqn.primitive.multiple_results else [results]
-
-
 def _operation_block(step: Step, operands: list[Any], block: Block) -> Sequence[Any]:
     eqn, split = step.operation.eqn, step.split
     name, axis = eqn.primitive.name, split.outputs[0]
     if not isinstance(axis, int):
-        return _bind(eqn, operands, eqn.params)
+        return bind(eqn, operands, eqn.params)
     whole = eqn.outvars[0].aval.shape[axis]  # type: ignore[attr-defined]
     if split.counter is not None:
         indices = operands[1]
         is_counter = jnp.arange(indices.shape[-1]) == split.counter
         operands[1] = indices - (is_counter * block.offset(whole)).astype(indices.dtype)
-    results = _bind(eqn, operands, resized(name, eqn.params, split, block.extent(whole)))
+    results = bind(eqn, operands, resized(name, eqn.params, split, block.extent(whole)))
     if name == "iota" and eqn.params["dimension"] == axis:
         return [results[0] + jnp.asarray(block.offset(whole)).astype(results[0].dtype)]
     return results
@@ -254,7 +237,7 @@ def _operation_block(step: Step, operands: list[Any], block: Block) -> Sequence[
 
 def _scan_block(step: Step, operands: list[Any], block: Block) -> Sequence[Any]:
     eqn, body = step.operation.eqn, step.body
-    (begin, end), held = _scan_counts(eqn), opened(eqn.params["jaxpr"])[1]
+    (begin, end), held = scan_counts(eqn), opened(eqn.params["jaxpr"])[1]
     assert body is not None
 
     def one_turn(carry: list[Any], entries: list[Any]) -> Any:

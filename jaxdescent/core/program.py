@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxdescent.core.blocks import Blocks, over_rows
 from jaxdescent.core.clock import key_data
-from jaxdescent.core.descent import norm, value_and_ascent
+from jaxdescent.core.descent import descend, norm, value_and_ascent
 from jaxdescent.core.rows import Data
 from jaxdescent.core.state import RUNNING, Lane, Leaves, Point, Status
 from jaxdescent.core.traced import Traced
@@ -56,6 +56,19 @@ class Program:
             *([self.to_evaluate] if self.to_evaluate else []),
         ]
         return steps + [measure.traced for measure in measures if measure]
+
+    def descend(
+        self, now: Point, opt_state: Leaves, batch: Data, key: Any, factor: Any
+    ) -> tuple[Point, Leaves, jax.Array, Leaves]:
+        def gradient(point: Point, batch: Data, key: Any) -> Any:
+            return over_rows(
+                lambda rows: self.gradient(point, rows, key), batch, self.gradient_blocks
+            )
+
+        def update(*args: Any) -> Any:  # the last is the batch and key, which few updates read
+            return self.update(*args[:-1], args[-1] if self.update_calls_loss else None)
+
+        return descend(gradient, update, now, opt_state, batch, key, factor)
 
     def evaluation_key(self, seed: Any) -> Any:
         return key_data(seed, -1) if self.has_keys else None
@@ -105,23 +118,25 @@ def step(
     program: Program, lane: Lane, batch: Any, factor: Any, key: Any, number: Any, whole: bool
 ) -> tuple[Lane, Any]:
     """One update, and the loss before it. `whole` says that the batch is all of the data."""
-    now = lane.now
-    value, state, grads = over_rows(
-        lambda rows: program.gradient(now, rows, key), batch, program.gradient_blocks
-    )
+    now, opt_state, value, grads = program.descend(lane.now, lane.opt_state, batch, key, factor)
     if whole and program.tol is not None:
         lane = _converge(program, lane, value, grads, number)
-    loss_inputs = (batch, key) if program.update_calls_loss else None
-    params, opt_state = program.update(now, lane.opt_state, value, grads, factor, loss_inputs)
-    return lane._replace(now=Point(params, state, now.hyper), opt_state=opt_state), value
+    return lane._replace(now=now, opt_state=opt_state), value
+
+
+def _are_finite(leaves: Leaves) -> jax.Array:
+    if len(leaves) > 64:  # one test compiles far sooner than so many
+        small = [leaf.ravel() for leaf in leaves if leaf.size <= 2**14]
+        leaves = [leaf for leaf in leaves if leaf.size > 2**14]
+        leaves += [jnp.concatenate(small)] if small else []
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
 
 def snapshot(program: Program, lane: Lane, steps: Any) -> Lane:
     """Stop a lane whose params are no longer finite; otherwise they are the ones to return."""
     point = evaluation_point(program, lane)
     # A saturating loss can stay finite when the params have not.
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in point.params]).all()
-    lane = stop(lane, ~finite, Status.DIVERGED)
+    lane = stop(lane, ~_are_finite(point.params), Status.DIVERGED)
     running = lane.status == RUNNING
     lane = lane._replace(steps=jnp.where(running, steps, lane.steps))
     return lane if program.patience is not None else _keep(lane, running, point)

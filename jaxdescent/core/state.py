@@ -22,6 +22,19 @@ RUNNING = int(Status.INTERRUPTED)
 STATUS_NAMES = np.array([status.name.lower() for status in Status])
 
 
+class Ranking(NamedTuple):
+    """Which score decides between settings, and whether more (-1) or less (1) is better."""
+
+    column: int
+    sign: int
+
+    def of(self, scores: np.ndarray, status: np.ndarray) -> np.ndarray:
+        """Each lane's merit, lower being better; infinite if the lane cannot win."""
+        merit = self.sign * scores[..., self.column].astype(np.float64)
+        lost = np.isin(status, (Status.DIVERGED, Status.PRUNED)) | np.isnan(merit)
+        return np.where(lost, np.inf, merit)
+
+
 class Point(NamedTuple):
     """All that the loss needs from a lane."""
 

@@ -12,6 +12,12 @@ from jaxdescent.results.runs import SweepRecord
 from jaxdescent.results.tables import sentence, shown
 
 
+def _ceiling(sweep: SweepRecord) -> str:
+    """The rate to go below when all were too high. Plain descent may need one far lower."""
+    limit = sweep.stability_limit() if sweep.is_plain_descent else np.inf
+    return f"{np.fmin(sweep.learning_rates.min(), limit):.3g}"
+
+
 def without_a_winner(sweep: SweepRecord) -> str:
     status = sweep.outcome.status
     if (status == Status.INTERRUPTED).any():
@@ -26,7 +32,9 @@ def without_a_winner(sweep: SweepRecord) -> str:
     if (status == Status.DIVERGED).reshape(sweep.shape).any(axis=-1).all():
         lowest = sweep.learning_rates.min()
         if lowest > 1e-9:
-            return f"Every rate diverged. Try smaller rates, below {lowest:.3g}, or use jd.tune."
+            return (
+                f"Every rate diverged. Try smaller rates, below {_ceiling(sweep)}, or use jd.tune."
+            )
         return (
             f"Every rate diverged, even {lowest:.3g}. Scale the data and the loss to about 1, and "
             "check that the loss and the optimizer stay finite near the start."
@@ -66,7 +74,7 @@ def _after_no_progress(reading: Reading) -> str:
     if sweep.fault:
         return sweep.fault
     if (direction > 0).all():
-        return f"every rate raised the loss: try rates below {rates[0]:.3g}, or use jd.tune"
+        return f"every rate raised the loss: try rates below {_ceiling(sweep)}, or use jd.tune"
     fell = reading.curves.starts[..., 0] - reading.curves.training.lowest
     fell_far = (direction < 0) & (fell > 0.01 * np.abs(reading.curves.starts[..., 0])).any(axis=1)
     if fell_far.any() and sweep.select != "loss":
@@ -112,7 +120,7 @@ def next_steps(reading: Reading, flags: set[str]) -> str:
         steps.append(f"the best is next to a cliff: about {rate / 2:.3g} is safer, though slower")
     if reading.best and reading.curves.direction()[0] > 0:
         steps.append(
-            f"even the lowest rate raised the loss: try rates below {reading.rates[0]:.3g}"
+            f"even the lowest rate raised the loss: try rates below {_ceiling(reading.sweep)}"
         )
     if not steps:
         values = reading.sweep.best_settings.items()

@@ -52,7 +52,7 @@ class Encoder:
             return {"numpy" if isinstance(value, np.ndarray) else "scalar": self._stored(value)}
         if isinstance(value, Slot):
             dtype = value.dtype and value.dtype.name
-            return {"slot": [value.role, value.index, dtype, value.key_impl]}
+            return {"slot": [value.role, value.index, dtype, value.key_impl, *(value.part or ())]}
         if isinstance(value, Unsaved):
             return {"unsaved": value}
         if isinstance(value, bool | int | str):
@@ -110,8 +110,9 @@ class Decoder:
                 return self.arrays[name]
             case {"scalar": name}:
                 return self.arrays[name][()]
-            case {"slot": [role, index, dtype, impl]}:
-                return Slot(role, index, dtype and jnp.dtype(dtype), impl)
+            case {"slot": [role, index, dtype, impl, *part]}:
+                where = (part[0], tuple(part[1])) if part else None
+                return Slot(role, index, dtype and jnp.dtype(dtype), impl, part=where)
             case {"float": text}:
                 return float(text)
             case {"complex": text}:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxdescent.core.layout import Layout, Packaging, Slot, path_names
-from jaxdescent.core.state import Status
+from jaxdescent.core.state import Ranking, Status
 from jaxdescent.results.codec import Decoder, Unsaved
 from jaxdescent.results.comparison import Comparison
 from jaxdescent.results.noise import Confirmation
@@ -23,7 +23,7 @@ from jaxdescent.runtime import archive
 from jaxdescent.runtime.landscape import Deferred
 from jaxdescent.runtime.progress import Paused, Progress
 from jaxdescent.trace.frameworks import unpack
-from jaxdescent.trace.job import Outcome, Ranking
+from jaxdescent.trace.job import Outcome
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:

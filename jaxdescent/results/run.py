@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdescent.core.keys import key_impl
 from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import Status
 from jaxdescent.results import saving
@@ -84,13 +85,10 @@ def filled(slots: Any, leaves: Any) -> Any:
 
 
 def opt_state_of(progress: Progress, lane: int) -> Any:
-    rows = np.flatnonzero(progress.paused.lanes == lane)
-    leaves = {
-        s.index: to_device(progress.paused.state[s.index][row])
-        for row in rows
-        for s in jax.tree.leaves(progress.opt_state)
-    }
-    return filled(progress.opt_state, leaves) if len(rows) else None
+    for row in np.flatnonzero(progress.paused.lanes == lane):
+        state = filled(progress.opt_state, [leaf[row, ...] for leaf in progress.paused.state])
+        return jax.tree.map(lambda x: x if key_impl(x) else to_device(np.array(x)), state)
+    return None
 
 
 def _history(legend: Legend, step: Any, loss: Any, params: Any, evaluations: Any) -> History:

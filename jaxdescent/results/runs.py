@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxdescent.core.state import STATUS_NAMES
+from jaxdescent.core.state import STATUS_NAMES, Ranking
 from jaxdescent.results.noise import Confirmation
 from jaxdescent.results.record import Legend, Recipe, metrics_among
 from jaxdescent.results.run import Run, opt_state_of, run_of
 from jaxdescent.runtime.landscape import Deferred
 from jaxdescent.runtime.progress import Progress
-from jaxdescent.trace.job import Outcome, Ranking
+from jaxdescent.trace.job import Outcome
 
 
 @dataclass(frozen=True, eq=False, repr=False)

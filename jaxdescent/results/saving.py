@@ -94,7 +94,7 @@ def described_sweep(sweep: Any) -> dict[str, Any]:
         "progress": _described_progress(sweep),
         "legend": _fields(sweep.legend, _LEGEND),
         "outcome": _fields(sweep.outcome, _OUTCOME),
-        "ranking": [sweep.ranking.column, sweep.ranking.sign],
+        "ranking": list(sweep.ranking),
         "confirmation": _as_dict(sweep.confirmation),
         "stability_limit": sweep.stability_limit(),
         "model": layout.tree.unflatten(leaves),

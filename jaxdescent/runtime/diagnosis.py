@@ -74,11 +74,8 @@ def _first_step(
     program, data = shared.program, shared.data
     if size:
         data = block_of(data, 0, size, range(len(row_shapes(data))))
-    value, _, grads = over_rows(
-        lambda rows: program.gradient(point, rows, key), data, program.gradient_blocks
-    )
-    inputs = (data, key) if program.update_calls_loss else None
-    return value, grads, program.update(point, program.init(point), value, grads, factor, inputs)[0]
+    after, _, value, grads = program.descend(point, program.init(point), data, key, factor)
+    return value, grads, after.params
 
 
 def first_step(job: Job, shared: TileInputs, point: Point) -> tuple[Any, Leaves, Leaves]:

@@ -7,10 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxdescent.core.blocks import block_sizes
 from jaxdescent.core.rows import Rows
+from jaxdescent.core.state import Status
 from jaxdescent.core.traced import Traced, array_digest, trace_each
+from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job
 
@@ -107,6 +110,16 @@ def _was_revised(job: Job, name: str) -> bool:
         return True
     texts = [str(function.codes[0].jaxpr) for function in parts.get(name, [])]
     return any(revised in text for revised in _REVISED_LOSSES for text in texts)
+
+
+def migrated(job: Job, progress: Progress, call: dict[str, Any]) -> Progress:
+    """Version 1 did not hold the rates and seeds, and had NaN for a diverged validation loss."""
+    outcome = progress.outcome
+    assert outcome is not None
+    scores = outcome.scores.copy()
+    scores[outcome.status == Status.DIVERGED, : job.loss_count] = np.inf
+    outcome = outcome._replace(scores=scores)
+    return progress._replace(call=call, hyper=job.hyper, seeds=job.seeds, outcome=outcome)
 
 
 def differences(job: Job, config: Config, call: dict[str, Any]) -> tuple[list[str], list[str]]:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jaxdescent.core.ending import Stopped
 from jaxdescent.core.scan import Log
-from jaxdescent.core.state import RUNNING, Leaves
+from jaxdescent.core.state import RUNNING, Leaves, Point
 from jaxdescent.runtime.identity import describe, start_digests
 from jaxdescent.runtime.progress import Paused, Progress, together
 from jaxdescent.runtime.sizes import lane_bytes, start_bytes
@@ -128,8 +129,18 @@ class Ledger:
         if not self.keep_all:
             self._hold(np.union1d(self.outcome.kept_lanes, lanes))
 
-    def close_wave(self, lanes: np.ndarray, status: np.ndarray, scores: np.ndarray) -> None:
-        self.outcome.status[lanes], self.outcome.scores[lanes] = status, scores
+    def stopped(self, lanes: np.ndarray) -> Stopped:
+        start, outcome = self.job.start_of(lanes), self.outcome
+        end, seeds = Point(*self.kept(lanes), start.hyper), self.job.seed_of(lanes)
+        scores, losses = outcome.start_scores[lanes], outcome.losses[lanes]
+        return Stopped(
+            start, end, scores, losses, outcome.status[lanes], outcome.steps[lanes], seeds
+        )
+
+    def close_wave(self, status: np.ndarray, scores: np.ndarray, start_scores: np.ndarray) -> None:
+        lanes, outcome = self.wave, self.outcome
+        outcome.status[lanes], outcome.scores[lanes] = status, scores
+        outcome.start_scores[lanes] = start_scores
         self.done[lanes], self.wave = True, lanes[:0]
         if not self.keep_all:
             held = self.outcome.kept_lanes.reshape(-1, len(self.job.seeds))

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.core.ending import blew_up, conclude
+from jaxdescent.core.ending import Stopped, finish
 from jaxdescent.core.program import TileInputs, score
 from jaxdescent.core.scan import Chunk, ChunkShape, Log, alone, empty_log, run_segment
 from jaxdescent.core.state import Lane, Point, first_lane
 from jaxdescent.core.timeline import Segments
+from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.job import Job, Outcome
 
 
@@ -52,29 +53,18 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
         ), None
 
     (lane, log), _ = jax.lax.scan(one_segment, (lane, empty_log(shared, lane, form)), table)
-    scores = jnp.stack(score(shared, Point(*lane.kept, start.hyper), seed))
-    before = start_scores[0]
-    if start.state:
-        before = score(*jax.lax.stop_gradient((shared, start._replace(state=lane.kept[1]))), seed)[
-            0
-        ]
-        before = jnp.where(jnp.isfinite(before), before, start_scores[0])
-    ends = timeline.history_steps
-    blown = blew_up(jnp, before, scores[0], log.loss, ends, lane.status, lane.steps)
-    status, scores = conclude(jnp, lane.status, scores, blown, job.loss_count)
-    outcome = Outcome(
-        status=status,
-        steps=lane.steps,
-        scores=scores,
-        start_scores=start_scores,
-        losses=log.loss,
-        evaluations=jnp.stack(log.scores, -1)
-        if log.scores
-        else jnp.zeros((0, job.score_counts[1])),
-        path=[
-            jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)
-        ],
-        kept=lane.kept,
-        kept_lanes=None,
-    )
-    return outcome, lane
+    end = Point(*lane.kept, start.hyper)
+    stopped = Stopped(start, end, start_scores, log.loss, lane.status, lane.steps, seed)
+
+    def among(wanted: Any, function: Any, lanes: Any, otherwise: Any) -> Any:
+        return jnp.where(wanted[0], function(lanes), otherwise)
+
+    def at_end(lanes: Stopped) -> Any:
+        return jnp.stack(score(shared, take(lanes.end, 0), seed))[None]
+
+    rules = timeline.history_steps, job.loss_count, job.ranking
+    status, scores, _ = take(finish(jnp, among, at_end, take(stopped, None), *rules), 0)
+    evaluations = jnp.stack(log.scores, -1) if log.scores else jnp.zeros((0, job.score_counts[1]))
+    path = [jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)]
+    course = start_scores, log.loss, evaluations, path
+    return Outcome(status, lane.steps, scores, *course, lane.kept, None), lane

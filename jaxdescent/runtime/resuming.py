@@ -99,8 +99,6 @@ def _take_over(ledger: Ledger, progress: Progress) -> None:
     unsaved = ~ledger.done & ~ledger.is_paused(np.arange(job.lanes))
     unsaved[ledger.wave] = False
     ledger.outcome.losses[unsaved] = 0  # they start again
-    is_diverged = ledger.outcome.status == Status.DIVERGED
-    ledger.outcome.scores[is_diverged, : job.loss_count] = np.inf  # version 1 had NaN there
 
 
 def _changes(
@@ -131,7 +129,7 @@ def restore(
     strides = {"stride": timeline.stride, "evaluation_stride": timeline.evaluation_stride}
     if "version_1" in progress.call:  # it recorded these only in its digests, which must all match
         call = progress.call | strides | {"steps": timeline.steps}
-        progress = progress._replace(call=call, hyper=job.hyper, seeds=job.seeds)
+        progress = format1.migrated(job, progress, call)
     settings, seeds = _places(progress.hyper, job.hyper), _places([progress.seeds], [job.seeds])
     call, changes = progress.call, _changes(job, progress, settings, seeds)
     different = [n for n, loses in changes.items() if not may_grow or (loses and not may_shrink)]

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdescent.core.ending import blew_up, conclude
+from jaxdescent.core.ending import finish
 from jaxdescent.core.program import TileInputs
 from jaxdescent.core.scan import advance
-from jaxdescent.core.state import RUNNING, Lane, Point, Status
+from jaxdescent.core.state import RUNNING, Lane, Status
 from jaxdescent.core.timeline import Segments, ceil_div
 from jaxdescent.runtime.chunks import Chunks
 from jaxdescent.runtime.ledger import Ledger
@@ -34,6 +34,13 @@ from jaxdescent.runtime.verify import Trial
 from jaxdescent.runtime.workers import Workers, ctrl_c_deferred
 from jaxdescent.trace.cache import cached, wait_for_compilers
 from jaxdescent.trace.job import Job
+
+
+def _among(wanted: np.ndarray, function: Any, lanes: Any, otherwise: np.ndarray) -> np.ndarray:
+    results = otherwise.copy()
+    if wanted.any():
+        results[wanted] = function(lanes if wanted.all() else take(lanes, wanted))
+    return results
 
 
 class Waves:
@@ -110,9 +117,10 @@ class Waves:
 
     def put_down(self) -> None:
         """Enter the tiles in the ledger, and let them go."""
-        self.write_results()
         if self.ledger.keeps_state:
             self.ledger.pause(self.running())
+        else:
+            self.write_results()
         self.tiles = []
 
     def _read_log(self, tile: Tile) -> None:
@@ -159,7 +167,9 @@ class Waves:
         outcome, seeds = self.ledger.outcome, len(self.job.seeds)
         settings = self.ledger.wave.reshape(-1, seeds)
         settings = settings[(outcome.status[settings] == RUNNING).any(axis=1)]
-        scores = self._kept_scores(settings.reshape(-1)).reshape(*settings.shape, -1)
+        scores = self.scorer.at_end(self.ledger.stopped(settings.ravel())).reshape(
+            *settings.shape, -1
+        )
         merit = self.job.ranking.of(scores, outcome.status[settings]).mean(axis=1)
         losers = settings[np.argsort(merit, kind="stable")[ceil_div(len(settings), 2) :]]
         losers = losers[outcome.status[losers] == RUNNING]
@@ -221,46 +231,10 @@ class Waves:
         with self._changing():
             self.put_down()
 
-    def _kept_scores(self, lanes: np.ndarray) -> np.ndarray:
-        def points(some: np.ndarray) -> Point:
-            settings = some // len(self.job.seeds)
-            return Point(*self.ledger.kept(some), take(self.job.hyper, settings))
-
-        scores = np.full((len(lanes), self.job.score_counts[0]), np.nan, self.job.score_dtype)
-        sound = self.ledger.outcome.status[lanes] != Status.DIVERGED
-        scores[sound] = self.scorer.scores(lanes[sound], points)
-        return scores
-
-    def _start_under_final_state(self, lanes: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """What the lanes' starts score. A loss may rise just because its state moves on."""
-        job, before = self.job, self.ledger.outcome.start_scores[lanes]
-        column, sign = job.ranking.column, job.ranking.sign
-        gained = (scores[:, 0] < before[:, 0]) & (
-            sign * scores[:, column] < sign * before[:, column]
-        )
-        doubtful = np.flatnonzero(~gained & np.isfinite(scores[:, 0]))
-        if job.starts[1] and len(doubtful):
-
-            def points(some: np.ndarray) -> Point:
-                return job.start_of(some)._replace(state=self.ledger.kept(some)[1])
-
-            again = self.scorer.scores(lanes[doubtful], points)
-            before[doubtful] = np.where(np.isfinite(again), again, before[doubtful])
-        return before
-
     def finish(self) -> None:
-        outcome, lanes, ends = (
-            self.ledger.outcome,
-            self.ledger.wave,
-            self.job.timeline.history_steps,
-        )
-        scores, status = self._kept_scores(lanes), outcome.status[lanes]
-        before = self._start_under_final_state(lanes, scores)
-        blown = scores[:, 0] > before[:, 0]
-        above = lanes[blown]
+        job, ledger, lanes = self.job, self.ledger, self.ledger.wave
+        rules = job.timeline.history_steps, job.loss_count, job.ranking
         with np.errstate(all="ignore"):
-            course = outcome.losses[above], ends, status[blown], outcome.steps[above]
-            blown[blown] = blew_up(np, before[blown, 0], scores[blown, 0], *course)
+            ended = finish(np, _among, self.scorer.at_end, ledger.stopped(lanes), *rules)
         with self._changing():
-            outcome.start_scores[lanes] = before
-            self.ledger.close_wave(lanes, *conclude(np, status, scores, blown, self.job.loss_count))
+            ledger.close_wave(*ended)

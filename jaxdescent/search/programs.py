@@ -20,8 +20,8 @@ from jaxdescent.trace.axes import (
     are_integers,
     fits_in_lanes,
     functions_of,
+    gives_the_same,
     keeps_integers_exact,
-    outlines,
     reads_traced,
 )
 from jaxdescent.trace.job import Job
@@ -53,7 +53,8 @@ def _routed(study: Study, factory: Factory, trials: Trials) -> Factory:
                 f"{trials.argument} has {name!r}, which neither the loss nor the optimizer takes; "
                 f"they take {', '.join(sorted(known)) or 'no other names'}"
             )
-    return dataclasses.replace(factory, axes=frozenset(trials.values.keys() - of_loss - of_metrics))
+    own = frozenset(trials.values.keys() - of_loss - of_metrics)
+    return dataclasses.replace(factory, axes=own, may_bundle=study.began_as > 1)
 
 
 class Programs:
@@ -66,9 +67,9 @@ class Programs:
 
     def __init__(self, study: Study, factory: Factory, trials: Trials, count: int):
         self._study, self._trials, self._lanes = study, trials, count * len(study.config.seeds)
-        self._factory = _routed(study, factory, trials)
         # Format version 1 traced integers as floats, and a checkpoint must find its jobs again.
         self._as_floats = study.began_as == 1
+        self._factory = _routed(study, factory, trials)
         try:
             self._choose_traced()
             self.is_per_rate = False
@@ -117,18 +118,30 @@ class Programs:
             return self._as_floats or len(values) > MOST_TRIES
         if self._as_floats or isinstance(values[0], jax.core.Tracer):
             return True
-        largest = max(values, key=abs)
-        if name in self.first.objective.axes.integers and not all(
-            keeps_integers_exact(job, name, abs(largest)) for job in jobs
+        largest = abs(max(values, key=abs))
+        is_whole = name in self.first.objective.axes.integers
+        return not is_whole or all(keeps_integers_exact(job, name, largest) for job in jobs)
+
+    def _types_do_not_matter(self) -> bool:
+        """The caller's code may test a setting's type, and do something else with a number."""
+        own = set(self._traced) - (self._factory.axes if self._factory.is_a_librarys else set())
+        columns = {name: self._trials.values[name] for name in self._traced}
+        if (
+            self._as_floats
+            or not own
+            or any(isinstance(values[0], jax.core.Tracer) for values in columns.values())
         ):
-            return False
-        if name in self._factory.axes and self._factory.is_a_librarys:
             return True
-        # The caller's code may test its type, and do something else with a plain number.
-        plain = self._sample(
-            self._values(next(iter(self._samples))) | {name: largest or 1}, self._factory
-        )
-        return outlines(plain) == outlines(self.first)
+        # Behind such a test it may also compare the number, which shows at one end or the other.
+        ends = [{name: end(values) for name, values in columns.items()} for end in (min, max)]
+        try:
+            return all(
+                gives_the_same(job, self._sample(self._values(choice) | plain, self._factory))
+                for choice, job in self._samples.items()
+                for plain in ends[: 1 + (ends[0] != ends[1])]
+            )
+        except (TypeError, AttributeError):  # it wants arrays, then
+            return True
 
     def _choose_traced(self) -> None:
         candidates = list(filter(self._could_be_traced, self._trials.values))
@@ -153,7 +166,7 @@ class Programs:
                     if not count or isinstance(error, MemoryError):
                         raise
                     continue
-                if all(map(self._is_faithful, self._traced)):
+                if all(map(self._is_faithful, self._traced)) and self._types_do_not_matter():
                     return
 
     def _variations(self, choice: Choice, name: str) -> Iterator[Job]:

@@ -1,7 +1,7 @@
 """A call's data and start as arrays, and the jobs that are built from them."""
 
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jaxdescent.core.clock import Clock
 from jaxdescent.core.flat import always_zero, arguments_read
 from jaxdescent.core.program import score
 from jaxdescent.core.rows import narrow
-from jaxdescent.core.state import Leaves, Point
+from jaxdescent.core.state import Leaves, Point, Ranking
 from jaxdescent.core.traced import is_transformed, trace
 from jaxdescent.methods.rules import sgd
 from jaxdescent.results.record import Legend, Recipe
@@ -28,13 +28,15 @@ from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.data import read_held_out, read_rows
 from jaxdescent.trace.footprint import streams
-from jaxdescent.trace.job import Job, Ranking
+from jaxdescent.trace.job import Job
 from jaxdescent.trace.objective import KEY, Axes, Objective, requests
 from jaxdescent.trace.optimizers import Factory, name_of
 from jaxdescent.trace.staging import trace_program
 from jaxdescent.trace.start import Start, read_start
 from jaxdescent.trace.timing import read_batching, read_timeline, trace_schedule
 from jaxdescent.version import VERSION
+
+VERSIONS = f"jaxdescent {VERSION}, jax {jax.__version__}, optax {optax.__version__}"
 
 
 class Study:
@@ -118,9 +120,7 @@ class Study:
         config, timeline = self.config, job.timeline
         schedule = None if config.schedule is None else name_of(config.schedule)
         budget = config.epochs, timeline.steps
-        recipe = Recipe(
-            name_of(config.optimizer), config.batch_size, schedule, *budget, _versions()
-        )
+        recipe = Recipe(name_of(config.optimizer), config.batch_size, schedule, *budget, VERSIONS)
         steps = timeline.history_steps, timeline.evaluation_steps
         heights = None if is_transformed() else surface(job)
         return Legend(self.start.layout, config.score_names, *steps, recipe, heights)
@@ -164,11 +164,6 @@ class Study:
             fixed_rate=factory.number,
             opt_state=opt_state,
         )
-
-
-@cache
-def _versions() -> str:
-    return f"jaxdescent {VERSION}, jax {jax.__version__}, optax {optax.__version__}"
 
 
 def lane_values(hyper: Leaves, traced: tuple[str, ...], dtype: Any) -> Leaves:

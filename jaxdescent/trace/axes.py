@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.core.flat import Flat, arguments_read, flatten, outline
+from jaxdescent.core.alike import compute_alike
+from jaxdescent.core.flat import Flat, arguments_read, flatten
 from jaxdescent.core.rows import flattened_column
 from jaxdescent.core.traced import Traced, trace
 from jaxdescent.trace.job import Job
@@ -96,9 +97,19 @@ def functions_of(job: Job, in_evaluation: bool) -> list[Traced]:
     return [measure]
 
 
-def outlines(job: Job) -> list[list[str]]:
-    first = sum(map(len, job.starts))
-    return [outline(f, range(first, first + len(job.hyper))) for f in _taking_points(job)]
+def _undifferentiated(job: Job) -> list[Traced]:
+    """A gradient keeps a traced number for its way back, and so would always differ."""
+    rows = job.data.shapes(job.timeline.batching.size or job.data.count)
+    loss = trace(job.objective.train, job.first_start, rows, job.objective.key_shape)
+    return [loss if f is job.program.gradient else f for f in _taking_points(job)]
+
+
+def gives_the_same(job: Job, plain: Job) -> bool:
+    """Whether the job computes what the other does, which has its traced settings as numbers."""
+    values = plain.objective.axes.fixed
+    known = {_place(job, name): values[name] for name in job.objective.axes.traced}
+    pairs = zip(_undifferentiated(job), _undifferentiated(plain), strict=True)
+    return all(compute_alike(ours, known, theirs, {}) for ours, theirs in pairs)
 
 
 def reads_traced(job: Job, name: str, in_evaluation: bool) -> bool:

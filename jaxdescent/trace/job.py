@@ -10,23 +10,9 @@ import numpy as np
 from jaxdescent.core.clock import Clock
 from jaxdescent.core.program import Program, TileInputs
 from jaxdescent.core.rows import Rows
-from jaxdescent.core.state import Leaves, Point, Status
+from jaxdescent.core.state import Leaves, Point, Ranking
 from jaxdescent.core.timeline import Timeline
 from jaxdescent.trace.objective import Objective
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """Which score decides between settings, and whether more (-1) or less (1) is better."""
-
-    column: int
-    sign: int
-
-    def of(self, scores: np.ndarray, status: np.ndarray) -> np.ndarray:
-        """Each lane's merit, lower being better; infinite if the lane cannot win."""
-        merit = self.sign * scores[..., self.column].astype(np.float64)
-        lost = np.isin(status, (Status.DIVERGED, Status.PRUNED)) | np.isnan(merit)
-        return np.where(lost, np.inf, merit)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from jaxdescent.core.descent import value_and_ascent
+from jaxdescent.core.descent import apply_optimizer, value_and_ascent
 from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import Leaves, Point
 
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+
+
+class NeedsLossError(Exception):
+    """The optimizer called the loss, so its update must be traced with a batch."""
 
 
 def keywords(function: Callable[..., Any], positional: int) -> set[str]:
@@ -27,10 +32,13 @@ def keywords(function: Callable[..., Any], positional: int) -> set[str]:
     }
 
 
-def requests(function: Callable[..., Any], has_data: bool) -> set[str]:
-    """What a loss or metric names. A `partial` that has fixed `key` or `training` keeps its own."""
+def requests(function: Callable[..., Any], arguments: int) -> set[str]:
+    """What a loss or metric names after the params and so many other arguments.
+
+    A `partial` that has fixed `key` or `training` keeps its own.
+    """
     fixed = function.keywords if isinstance(function, functools.partial) else {}
-    return keywords(function, 1 + has_data) - ({"key", "training"} & set(fixed))
+    return keywords(function, 1 + arguments) - ({"key", "training"} & set(fixed))
 
 
 def as_scalar(value: Any, name: str) -> Any:
@@ -126,6 +134,26 @@ class Objective:
 
         (value, state), grads = value_and_ascent(loss, point.params)
         return value, list(map(_following, point.state, state)), grads
+
+    def update(
+        self,
+        optimizer: optax.GradientTransformation,
+        point: Point,
+        opt_state: optax.OptState,
+        value: jax.Array,
+        grads: Leaves,
+        loss_inputs: tuple[Leaves, Any] | None,
+    ) -> tuple[Leaves, optax.OptState]:
+        """The new params and optimizer's state. Some optimizers call the loss on `loss_inputs`."""
+
+        def value_fn(params: optax.Params) -> jax.Array:
+            if loss_inputs is None:
+                raise NeedsLossError
+            return self.train(point._replace(params=jax.tree.leaves(params)), *loss_inputs)[0]
+
+        trees = self.layout.trained_tree(grads), opt_state, self.layout.trained_tree(point.params)
+        params, opt_state = apply_optimizer(optimizer, *trees, value, value_fn)
+        return jax.tree.leaves(params), opt_state
 
     def measure(self, point: Point, batch: Leaves, key: Any, *, metrics: bool) -> Leaves:
         """The loss in evaluation mode, then each metric if asked."""

@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdescent.core.descent import apply_optimizer, evaluation_params, states_of_type
-from jaxdescent.core.flat import outline
+from jaxdescent.core.alike import compute_alike
+from jaxdescent.core.descent import evaluation_params, states_of_type
 from jaxdescent.core.keys import from_bits, key_impl, raw_bits
 from jaxdescent.core.layout import Slot
 from jaxdescent.core.state import Leaves, Point
 from jaxdescent.core.traced import Traced, is_transformed, trace, trace_each
 from jaxdescent.methods.rules import RULES, Optimizer, adam, adamw
+from jaxdescent.trace.bundling import bundled, is_worth_bundling, unbundled_slots
 from jaxdescent.trace.cache import cached
 from jaxdescent.trace.checks import non_negative, one_of
-from jaxdescent.trace.objective import Objective, keywords
+from jaxdescent.trace.objective import NeedsLossError, Objective, keywords
 
 # These close over nothing and never call the loss, so tracing them again would show nothing new.
 _UNCHANGING = [*RULES.values(), *(getattr(optax, name, None) for name in RULES)]
@@ -41,6 +42,7 @@ class Factory:
     axes: frozenset[str] = frozenset()  # the settings that it takes
     number: float | None = None  # the rate, where it must be known; lanes then scale the updates
     has_own_rate: bool = False  # it is given none, and lanes scale the updates
+    may_bundle: bool = True  # a checkpoint of format version 1 has a state for each leaf
 
     @property
     def is_built(self) -> bool:
@@ -56,6 +58,13 @@ class Factory:
         return getattr(_unwrapped(self.source), "__module__", "").startswith(
             ("optax.", "jaxdescent.methods")
         )
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is known to treat every element of every leaf alike, and on its own."""
+        fixed = getattr(self.source, "keywords", {}).values()
+        is_known = _unwrapped(self.source) in _UNCHANGING and not getattr(self.source, "args", ())
+        return self.may_bundle and is_known and all(isinstance(x, int | float) for x in fixed)
 
     def at(self, number: float) -> "Factory":
         return dataclasses.replace(self, number=number)
@@ -163,10 +172,6 @@ def read_single(optimizer: Any, learning_rate: Any) -> tuple[Factory, Any]:
 Parts = tuple[Traced, Traced, Traced | None, bool, Any]
 
 
-class _NeedsLoss(Exception):  # noqa: N818
-    """The optimizer called the loss, so its update must be traced with a batch."""
-
-
 def trace_optimizer(
     factory: Factory, objective: Objective, point: Point, factor: Any, loss_inputs: list[Any]
 ) -> Parts:
@@ -187,27 +192,29 @@ def trace_optimizer(
         and not factory.is_a_librarys
         and not isinstance(point.hyper[0], jax.core.Tracer)
     ):
-        _refuse_if_the_type_matters(factory, parts[1], arguments)
+        _refuse_if_the_type_matters(factory, parts, arguments)
     return parts
 
 
-def _refuse_if_the_type_matters(factory: Factory, update: Traced, arguments: Any) -> None:
+def _refuse_if_the_type_matters(factory: Factory, parts: Parts, arguments: Any) -> None:
     """A factory may do something else with a plain number, as in `if isinstance(rate, float)`."""
+    _, point, factor, _ = arguments
+    rate = float(point.hyper[0]) or 1e-3
 
     def with_a_number(_: Any, **named: Any) -> Any:
-        return factory(1e-3, named)
+        return factory(rate, named)
 
     try:
-        plain = _trace_optimizer(Factory(with_a_number, factory.axes), *arguments)[1]
+        plain = _trace_optimizer(Factory(with_a_number, factory.axes), *arguments)
     except Exception:  # it wants an array, then
         return
-    _, point, factor, _ = arguments
-    first = len(point.params) + len(point.state)
-    # The schedule's factor follows the point, the state, the loss and the gradient.
-    place = len(jax.tree.leaves((point, update.outputs[1], 0, point.params)))
-    ignored = {*range(first, first + len(point.hyper)), *[place] * (factor is not None)}
-    if outline(plain, ignored) != outline(update, ignored):
-        raise NeedsNumberError
+    known = {len(point.params) + len(point.state): rate}
+    # In an update, the schedule's factor follows the point, the state, the loss and the gradient.
+    place = len(jax.tree.leaves((point, parts[0].outputs, 0, point.params)))
+    stepping = known | ({} if factor is None else {place: 1})
+    for ours, theirs, given in (parts[0], plain[0], known), (parts[1], plain[1], stepping):
+        if not compute_alike(ours, given, theirs, given):
+            raise NeedsNumberError
 
 
 def _trace_optimizer(
@@ -215,9 +222,13 @@ def _trace_optimizer(
 ) -> Parts:
     layout, seen = objective.layout, dict[str, Any]()
 
+    def built(point: Point, rate: jax.Array) -> Optimizer:
+        optimizer = factory(rate, objective.axes.values(point.hyper))
+        is_plain = factory.is_elementwise and not factory.axes & objective.axes.fixed.keys()
+        return bundled(optimizer) if is_plain and is_worth_bundling(point.params) else optimizer
+
     def init(point: Point) -> Leaves:
-        optimizer = factory(point.hyper[0], objective.axes.values(point.hyper))
-        state = optimizer.init(layout.trained_tree(point.params))
+        state = built(point, point.hyper[0]).init(layout.trained_tree(point.params))
         if states_of_type(state, optax.contrib.DifferentiallyPrivateAggregateState):
             raise ValueError(
                 "optimizer needs a gradient for each row, and jaxdescent takes one for each "
@@ -243,19 +254,11 @@ def _trace_optimizer(
 
     def update(point: Point, opt_state: Leaves, value: Any, grads: Leaves, *rest: Any) -> Any:
         factor, inputs = rest
-
-        def value_fn(params: Any) -> Any:
-            if inputs is None:
-                raise _NeedsLoss
-            return objective.train(point._replace(params=jax.tree.leaves(params)), *inputs)[0]
-
         rate = point.hyper[0] if factor is None else point.hyper[0] * factor
-        optimizer = factory(rate, objective.axes.values(point.hyper))
-        grads, params = layout.trained_tree(grads), layout.trained_tree(point.params)
-        params, state = apply_optimizer(
-            optimizer, grads, unflatten(opt_state), params, value, value_fn
+        params, state = objective.update(
+            built(point, rate), point, unflatten(opt_state), value, grads, inputs
         )
-        return jax.tree.leaves(params), like_steady(jax.tree.leaves(state))
+        return params, like_steady(jax.tree.leaves(state))
 
     def to_evaluate(params: Leaves, opt_state: Leaves) -> Leaves:
         return jax.tree.leaves(evaluation_params(unflatten(opt_state), layout.trained_tree(params)))
@@ -265,7 +268,7 @@ def _trace_optimizer(
         args = point, first.outputs, point.hyper[0], point.params, factor
         try:
             return first, trace(update, *args, None), False
-        except _NeedsLoss:
+        except NeedsLossError:
             return first, trace_each(update, [(*args, inputs) for inputs in loss_inputs]), True
 
     first, step, calls_loss = trace_both()
@@ -280,6 +283,7 @@ def _trace_optimizer(
     slots = seen["tree"].unflatten(
         Slot("carried", n, key_impl=impl) for n, impl in enumerate(seen["keys"], offset)
     )
+    slots = unbundled_slots(slots)
     return first, step, elsewhere, calls_loss, slots if factory.traces_its_rate else slots[0]
 
 
