@@ -1,5 +1,7 @@
 """Names that the examples in docstrings take for granted."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import matplotlib
@@ -8,6 +10,16 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxdescent as jd
+
+
+def _by_default(call):
+    @functools.wraps(call)
+    def as_users_call_it(*args, **named):
+        with jax.default_matmul_precision(None):
+            return call(*args, **named)
+
+    return as_users_call_it
+
 
 matplotlib.use("Agg")
 settings.register_profile(
@@ -18,9 +30,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# On a GPU, the plain JAX that tests compare with would otherwise round its matmuls to 10 bits.
+# On a GPU, the plain JAX that tests compare with would round its matmuls to 10 bits. Our own calls
+# run under the default that users get.
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
+    for call in ("fit", "minimize", "sweep", "tune", "compare"):
+        setattr(jd, call, _by_default(getattr(jd, call)))
 
 
 @pytest.fixture(autouse=True)

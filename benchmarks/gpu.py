@@ -1,85 +1,69 @@
-"""The tests, the suite and the XLA variants on a GPU, within nine minutes: `make gpu-check`.
+"""`make gpu-check`: within nine minutes, a smoke test, the headline ratio, then the rest.
 
-Each part runs in its own process and has its share of the time. Workloads that it did not reach
-are listed in the report, as are those that failed.
+Each part runs in its own process and has its share of the time, so one failure ends nothing else.
+The report is written again after every row. With `--compile-only`, no card is needed.
 """
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from benchmarks import timing
+from benchmarks.everyday import FEW, MODELS, SEEDS
 from benchmarks.speed import Contest
 from benchmarks.workloads import SUITE
 from jaxdescent.runtime import choice
 
-WHOLE_LOOPS = (
-    ("xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE"),
-    ("xla_gpu_graph_min_graph_size", 1),
-)
-TUNINGS = {
-    "xla, unrolled 4 times": choice.Tuning(4),
-    "xla, loops in command buffers": choice.Tuning(1, WHOLE_LOOPS),
-    "xla, unrolled command buffers": choice.Tuning(
-        1, (*WHOLE_LOOPS, ("xla_gpu_command_buffer_unroll_loops", True))
-    ),
+SMALL, LARGE = ([w for w in SUITE if w.kind == kind] for kind in ("small", "large"))
+CROWDED = [dataclasses.replace(w, lanes=16 * w.lanes) for w in SMALL]
+# What each contender changes in `choice`.
+ENGINES = {"fused": {}, "xla": {}}
+VARIANTS = {
+    "xla": {},
+    "xla, loops on the host": {"COMMAND_BUFFERS": ()},
+    "xla, tiles within the L2 cache": {"GPU_TILE_BYTES": 24 * 2**20},
 }
-PLAIN = {"xla": choice.Tuning(), "fused": choice.Tuning()}
-# name: (seconds, workloads, multiple of the rates, contenders)
+# name: (seconds, workloads, contenders). The smoke test checks results and times nothing.
 PARTS = {
-    "suite": (140, SUITE, 1, PLAIN),
-    "suite with 16 times the rates": (140, SUITE, 16, PLAIN),
-    "variants": (70, [SUITE[3], SUITE[0], SUITE[8]], 1, TUNINGS),
+    "smoke": (55, [SMALL[3], SMALL[0]], ENGINES),
+    "headline": (115, SMALL, {"fused": {}}),
+    "small, on xla": (60, SMALL, {"xla": {}}),
+    "large and seeds": (90, LARGE + SEEDS, ENGINES),
+    "tests": (110, [], {}),
+    "16 times the rates": (50, CROWDED, ENGINES),
+    "variants": (45, [SMALL[3], LARGE[2]], VARIANTS),
 }
-TEST_SECONDS = 170
+BEYOND_THE_KERNEL = "of shared memory"
 
 
-def measure(workload, contenders, seconds):
-    contest = Contest(workload, "xla")
-    epochs = contest.epochs_for(seconds)
-    theirs = contest.theirs(epochs)
-    cold_baseline = timing.seconds(theirs)
-    for name, tuning in contenders.items():
-        choice.GPU_TUNING, contest.engine = tuning, name.partition(",")[0]
-        row, ours = (
-            {"workload": workload.name, "kind": workload.kind, "contender": name},
-            contest.ours(epochs),
-        )
-        try:
-            row["cold"] = cold_baseline / timing.seconds(ours)
-            slow, fast = timing.alternate([theirs, ours], 2)
-            contest.check_agreement()
-            yield row | {"baseline_seconds": slow, "warm": slow / fast}
-        except (ValueError, RuntimeError, AssertionError) as error:
-            yield row | {"error": str(error)[:1000]}
-
-
-def run_part(name, rows_file, seconds):
-    _, workloads, times, contenders = PARTS[name]
-    with jax.default_matmul_precision("highest"), rows_file.open("a", buffering=1) as file:
-        for workload in workloads:
-            for row in measure(
-                dataclasses.replace(workload, lanes=workload.lanes * times), contenders, seconds
-            ):
-                print(row)
-                print(json.dumps(row), file=file)
-
-
-def within(seconds, *arguments):
-    """The exit status of a Python process, or None if it ran out of time."""
-    command = ["timeout", "--signal=KILL", str(seconds), sys.executable, *map(str, arguments)]
-    status = subprocess.run(command, check=False).returncode
-    return None if status in (-9, 137) else status
+def measure(workload, name, changes, epochs_for):
+    contest = Contest(workload, name.partition(",")[0])
+    usual = {key: getattr(choice, key) for key in changes}
+    vars(choice).update(changes)
+    try:
+        contest.check_agreement()
+        if epochs_for is None:
+            return {"agrees": True}
+        epochs = epochs_for(workload)
+        calls = contest.theirs(epochs), contest.ours(epochs)
+        cold, warm = timing.alternate(calls, 1, cold=True), timing.alternate(calls, 2)
+        return {"baseline_seconds": warm[0], "warm": warm[0] / warm[1], "cold": cold[0] / cold[1]}
+    except Exception as error:
+        if BEYOND_THE_KERNEL in str(error):
+            return {"left_to_xla": "a lane does not fit in shared memory, so XLA is right for it"}
+        return {"error": traceback.format_exc()[-1500:]}
+    finally:
+        vars(choice).update(usual)
 
 
 def summary(rows):
@@ -88,55 +72,97 @@ def summary(rows):
         if "warm" in row:
             ratios.setdefault(f"{row['contender']}: {row['kind']}", []).append(row["warm"])
     return {
-        name: {
-            "workloads": len(values),
-            "geometric_mean": statistics.geometric_mean(values),
-            "least": np.min(values),
-        }
-        for name, values in ratios.items()
+        name: {"workloads": len(x), "geometric_mean": statistics.geometric_mean(x), "least": min(x)}
+        for name, x in ratios.items()
     }
+
+
+def record(path, **entries):
+    """Replace the report in one step, since the part that writes it may be killed."""
+    report = json.loads(path.read_text()) | entries
+    scratch = path.with_name(f"{path.name}.part")
+    scratch.write_text(json.dumps(report, indent=2))
+    scratch.replace(path)
+    return report
+
+
+def run_part(name, path, seconds):
+    _, workloads, contenders = PARTS[name]
+    left, rows = [(w, contender) for w in workloads for contender in contenders], []
+    epochs_for = functools.cache(lambda workload: Contest(workload, "xla").epochs_for(seconds))
+    with jax.default_matmul_precision("highest"):
+        while True:
+            missed = [f"{workload.name} ({contender})" for workload, contender in left]
+            part = {"summary": summary(rows), "rows": rows, "not_reached": missed}
+            record(path, **timing.machine(), **{name: part})
+            if not left:
+                return 0
+            workload, contender = left.pop(0)
+            row = {"workload": workload.name, "kind": workload.kind, "contender": contender}
+            timed = None if name == "smoke" else epochs_for
+            rows.append(row | measure(workload, contender, contenders[contender], timed))
+            print(name, rows[-1], flush=True)
+
+
+def within(seconds, *arguments):
+    """How a Python process ended. Its children end with it."""
+    command = ["timeout", "--signal=KILL", str(seconds), sys.executable, *map(str, arguments)]
+    status = subprocess.run(command, check=False).returncode
+    return {0: "finished", -9: "out of time", 137: "out of time"}.get(status, f"failed ({status})")
+
+
+def check(options):
+    options.json.write_text("{}")
+    began, allowed, endings = time.monotonic(), 0, {}
+    for name, (share, *_) in PARTS.items():
+        allowed += share * (options.rehearse or 1)  # what a part leaves goes to the next
+        command = ["-m", "benchmarks.gpu", "--part", name, "--json", options.json]
+        command += ["--seconds", options.seconds]
+        if name == "tests":
+            command = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", 12, *options.tests]
+        endings[name] = within(max(1, began + allowed - time.monotonic()), *command)
+        report = record(options.json, endings=endings, seconds=time.monotonic() - began)
+    errors = ["error" in row for name in PARTS for row in report.get(name, {}).get("rows", [])]
+    print(json.dumps({"endings": endings, "headline": report.get("headline", {}).get("summary")}))
+    return int(any(errors) or any(ending.startswith("failed") for ending in endings.values()))
+
+
+def compile_only(options):
+    jax.config.update("jax_platforms", "cpu")
+    from benchmarks import h100
+
+    rows, faults = [], []
+    for workload in SUITE + SEEDS + FEW + MODELS:
+        if not options.only or any(word in workload.name for word in options.only):
+            rows.append(h100.compile_workload(workload))
+            faults += h100.faults(rows[-1])
+            print(h100.line(rows[-1]), flush=True)
+    if options.json:
+        options.json.write_text(json.dumps({"jax": jax.__version__, "rows": rows}, indent=2))
+    return "\n".join(faults) or (0 if rows else f"no workload's name holds any of {options.only}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, required=True)
+    parser.add_argument("--json", type=Path, help="the report; gpu-report.json on a card")
     parser.add_argument("--seconds", type=float, default=0.4, help="of one baseline call")
+    parser.add_argument("--compile-only", action="store_true", help="for an H100, with no card")
+    parser.add_argument("--only", nargs="+", help="compile only workloads with these in their name")
+    parser.add_argument("--tests", nargs="+", default=[], help="run only these of the tests")
     parser.add_argument(
         "--rehearse", type=float, metavar="SHARE", help="without a GPU, in this share of the time"
     )
     parser.add_argument("--part", choices=PARTS, help=argparse.SUPPRESS)
-    options, began = parser.parse_args(), time.monotonic()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the card
+    options = parser.parse_args()
+    if options.compile_only:
+        return compile_only(options)
+    options.json = options.json or Path("gpu-report.json")
     if options.part:
         return run_part(options.part, options.json, options.seconds)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the card
     if jax.default_backend() != "gpu" and not options.rehearse:
-        parser.error("JAX sees no GPU; install the `cuda` extra")
-    share, report = options.rehearse or 1, timing.machine()
-    with tempfile.TemporaryDirectory() as folder:
-        status = within(
-            TEST_SECONDS * share, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "12"
-        )
-        report["tests"] = {0: "passed", None: "out of time"}.get(status, "failed")
-        for name, (seconds, workloads, *_) in PARTS.items():
-            (file := Path(folder, name)).touch()
-            within(
-                seconds * share,
-                "-m",
-                "benchmarks.gpu",
-                "--part",
-                name,
-                "--json",
-                file,
-                "--seconds",
-                options.seconds,
-            )
-            rows = [json.loads(line) for line in file.read_text().splitlines()]
-            missed = sorted({w.name for w in workloads} - {row["workload"] for row in rows})
-            report[name] = {"summary": summary(rows), "rows": rows, "not_reached": missed}
-            options.json.write_text(
-                json.dumps(report | {"seconds": time.monotonic() - began}, indent=2)
-            )
-    return int(report["tests"] != "passed")
+        parser.error("JAX sees no GPU; install the `cuda` extra, or pass --compile-only")
+    return check(options)
 
 
 if __name__ == "__main__":

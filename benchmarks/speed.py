@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import inspect
 import json
 import statistics
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 import jaxdescent as jd
-from benchmarks import baseline, context, timing
+from benchmarks import baseline, timing
 from benchmarks.everyday import FEW, MODELS, SEEDS
 from benchmarks.workloads import OTHERS, RESEARCH, SINGLE, SUITE
 from jaxdescent.core.cost import cost_of
@@ -46,7 +47,7 @@ class Contest:
         params = None if w.is_nnx else jax.device_put(self.params)
         key = jax.random.key(0) if shuffle else None
         key = jax.random.split(key, w.seeds) if seeds else key
-        return lambda: run(rates, params, self.data, key, self.validation)
+        return functools.partial(run, rates, params, self.data, key, self.validation)
 
     def ours(self, epochs, shuffle=True):
         w, problem = self.workload, (self.loss, self.params, self.data)
@@ -176,6 +177,8 @@ def run(options):
                 print(f"{workload.name:30} not run: {error}")
         report["targets"] = summarize(report["rows"], options.engine)
         if "context" in options.groups and not options.only:
+            from benchmarks import context  # it alone needs Optuna
+
             report["context"] = context.run(options.engine)
     if options.json:
         options.json.write_text(json.dumps(report, indent=2))

@@ -293,3 +293,30 @@ def test_a_status_does_not_depend_on_the_unit_of_the_loss(unit):
         lambda w: unit * (w - 0.001) ** 2, 0.0, optimizer="rmsprop", learning_rate=0.1, steps=99
     )
     assert near.status == "finished"
+
+
+@pytest.mark.parametrize("steps", [5, 10, 30, 100])
+@pytest.mark.parametrize("schedule", [None, optax.linear_schedule(0, 1, 100)])
+def test_a_drift_from_weight_decay_is_not_divergence(steps, schedule):
+    def decayed(rate):
+        return optax.chain(optax.add_decayed_weights(0.1), optax.sgd(rate, 0.9))
+
+    options = {"optimizer": decayed, "learning_rate": 1e-3, "steps": steps, "schedule": schedule}
+    assert jd.minimize(lambda w: (w - 1) ** 2, 1.0, **options).status == "finished"
+
+
+@pytest.mark.parametrize("steps", [8, 12, 50])
+def test_instability_is_seen_however_little_the_params_move(steps):
+    rate = 1 + 300 ** (1 / steps)
+    assert descend(lambda w: q(w - 1e4), 1e4 + 1, rate, steps=steps).status == "diverged"
+
+
+def test_a_state_that_follows_the_params_does_not_excuse_a_blow_up():
+    run = descend(lambda w, state: ((w - state) ** 2, w), 1.0, 2.0, state=0.0, steps=20)
+    assert run.status == "diverged"
+
+
+def test_patience_waits_for_a_first_score():
+    metrics = {"late": lambda w: jnp.where(w < 0.1, w, jnp.nan)}
+    run = descend(steps=10, patience=2, metrics=metrics, select="late", mode="min")
+    assert run.status == "finished" and run.params == 2**-10

@@ -188,3 +188,26 @@ def test_a_decay_near_one_is_not_rounded():
     assert result.loss[0, 1] == pytest.approx(
         jd.minimize(q, 3.0, optimizer=optax.adam(0.1, b2=0.999999), steps=20).loss, rel=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("target", "values"),
+    [
+        (lambda a: a if isinstance(a, int) else a * 100, [0.1, 0.5, 1, 2.5]),
+        (lambda p: jnp.log(3.0) if np.isscalar(p) and p == 0 else (3**p - 1) / p, [-1.0, 0.0, 1.0]),
+        (lambda a: jnp.sum(jnp.arange(100) < a * 100), [0.1, 0.15, 0.3]),
+        (lambda a: jnp.floor(a * 100), [0.1, 0.53, 0.9]),
+        (lambda a: a // 0.1, [0.1, 0.3]),
+    ],
+)
+def test_special_cases_and_rounding_are_those_of_python(target, values):
+    result = jd.sweep(
+        lambda w, a: q(w - target(a)),
+        0.0,
+        optimizer="sgd",
+        learning_rates=[1],
+        grid={"a": values},
+        steps=1,
+    )
+    found = [result[0, n].params for n in range(len(values))]
+    np.testing.assert_allclose(found, [float(target(a)) for a in values], rtol=1e-6)

@@ -13,6 +13,7 @@ from jaxdescent.core.clock import key_data
 from jaxdescent.core.descent import descend
 from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import Leaves, Point
+from jaxdescent.core.traced import full_precision
 from jaxdescent.trace.config import Figure, Optimizer, Tree
 from jaxdescent.trace.objective import Axes, Objective, requests
 from jaxdescent.trace.optimizers import read_single
@@ -100,9 +101,10 @@ def make_step(
         def update(point: Point, opt_state: Any, value: Any, grads: Leaves, *_: Any) -> Any:
             return objective.update(built, point, opt_state, value, grads, ([], key))
 
-        now, opt_state, value, _ = descend(
-            objective.gradient, update, now, carry.opt_state, [], key
-        )
+        with full_precision():
+            now, opt_state, value, _ = descend(
+                objective.gradient, update, now, carry.opt_state, [], key
+            )
         params, outer = layout.rebuild(now.params, now.state)
         masters = _masters(layout, now.params)
         return params, StepState(opt_state, masters, outer, carry.seed, carry.steps + 1), value

@@ -1,8 +1,9 @@
 """The fused engine on a GPU: one launch runs a whole chunk, on JAX's own buffers and stream."""
 
 import functools
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,16 +12,24 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxdescent.backends import nvidia
 from jaxdescent.backends.base import Work
 from jaxdescent.backends.xla import XlaEngine
-from jaxdescent.compiler.cuda import emit_cuda
-from jaxdescent.compiler.pipeline import routine_of
+from jaxdescent.compiler.cuda import CudaSource, emit_cuda
+from jaxdescent.compiler.pipeline import failures_as_unsupported, routine_of
+from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.scan import alone
 
+_SHARED_KILOBYTES = {"8.0": 163, "8.7": 163, "9.0": 227, "10.0": 227}
 
-def shared_memory_limit(capability: str) -> int:
-    """The most that one block may have, in bytes."""
-    return 1024 * {"8.0": 163, "8.7": 163, "9.0": 227, "10.0": 227}.get(
-        capability, 99 if float(capability) > 8 else 48
-    )
+
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+
+
+def card_of(device: Any) -> Card:
+    capability = getattr(device, "compute_capability", "")
+    if not re.fullmatch(r"\d+\.\d", capability) or float(capability) < 8:
+        raise UnsupportedError(f"on {device.device_kind}: it needs an NVIDIA GPU from Ampere on")
+    return Card(device.core_count, 1024 * _SHARED_KILOBYTES.get(capability, 99))
 
 
 @dataclass(frozen=True)
@@ -31,12 +40,19 @@ class GpuEngine(XlaEngine):
     shared_bytes: int = 0  # that a lane may use
     name = "fused"
 
+    def source(self, work: Work, lane: Any, inputs: Any) -> tuple[CudaSource, list[Any], Any]:
+        """With the constants that it takes after the inputs, and the shapes of its results."""
+        routine, results = routine_of(functools.partial(work, alone), lane, inputs)
+        with failures_as_unsupported():
+            source = emit_cuda(routine, self.threads, self.shared_bytes)
+        return source, [buffer.contents for buffer in routine.constants], results
+
     def _on_one_device(self, work: Work, tile: Any, inputs: Any) -> Any:
         lanes = self.device_width
         lane = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tile)
-        routine, results = routine_of(functools.partial(work, alone), lane, inputs)
-        source = emit_cuda(routine, self.threads, self.shared_bytes)
-        launch = nvidia.load(source, self.devices)
+        source, constants, results = self.source(work, lane, inputs)
+        with failures_as_unsupported():
+            launch = nvidia.load(source, self.devices)
 
         def callback(context: Any, outputs: list[Any], *arguments: Any) -> None:
             launch(context, lanes, [outputs[0], *arguments, *outputs[1:]])
@@ -44,5 +60,5 @@ class GpuEngine(XlaEngine):
         shapes, tree = jax.tree.flatten(results)
         workspace = jax.ShapeDtypeStruct((max(16, lanes * source.workspace_bytes),), np.uint8)
         outputs = [workspace, *(jax.ShapeDtypeStruct((lanes, *x.shape), x.dtype) for x in shapes)]
-        arguments = [*jax.tree.leaves((tile, inputs)), *(c.contents for c in routine.constants)]
+        arguments = [*jax.tree.leaves((tile, inputs)), *constants]
         return tree.unflatten(buffer_callback(callback, outputs)(*arguments)[1:])

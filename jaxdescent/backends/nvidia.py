@@ -1,7 +1,10 @@
 """Compiles and launches CUDA C, through NVIDIA's `cuda-bindings`."""
 
+import ctypes
+import functools
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +22,17 @@ class Binary(NamedTuple):
     spilled_bytes: int
 
 
+@functools.cache
 def _bindings() -> Any:
     try:
+        from cuda import pathfinder
         from cuda.bindings import driver, nvrtc
     except ImportError:
         raise UnsupportedError("on a GPU without jaxdescent's `cuda` extra") from None
+    # Once JAX has started, NVRTC 13.0 does not find this library of its own unless it is loaded.
+    folder = Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or "").parent
+    for builtins in folder.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))
     return driver, nvrtc
 
 
@@ -34,11 +43,15 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-def compile_cuda(source: CudaSource, capability: str) -> Binary:
-    """`capability` is as JAX gives it, such as "9.0". No GPU is needed."""
+def compile_cuda(source: CudaSource, capability: str, *flags: str) -> Binary:
+    """`capability` is as JAX gives it, such as "9.0". No GPU is needed.
+
+    NVRTC's cache keeps no log, so pass "--no-cache" to be told of registers and spills.
+    """
     nvrtc = _bindings()[1]
     architecture = f"--gpu-architecture=sm_{capability.replace('.', '')}"
-    options = [flag.encode() for flag in (architecture, "--ftz=true", "--ptxas-options=-v", "-w")]
+    flags += (architecture, "--ftz=true", "--ptxas-options=-v", "-w")
+    options = [flag.encode() for flag in flags]
     program = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), b"kernel.cu", 0, [], []))
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -27,7 +27,7 @@ PANEL_DEPTH = 128
 MOST_OPERATIONS = 64  # in the body of a blocked loop
 
 
-def _work(reduction: Expr) -> tuple[list[Expr], int]:
+def reduction_work(reduction: Expr) -> tuple[list[Expr], int]:
     """The loads in a reduction's loop, and the number of other operations there."""
     inside = set(reduction.attribute[1])
     parts = [p for p in walk(reduction.args, lambda e: e.op != "load") if p.free & inside]
@@ -36,7 +36,7 @@ def _work(reduction: Expr) -> tuple[list[Expr], int]:
 
 
 def _best_factors(nest: Nest, registers: int) -> dict[Expr, int]:
-    loads, operations = _work(nest.reductions[0])
+    loads, operations = reduction_work(nest.reductions[0])
 
     def cost(factors: dict[Expr, int]) -> float:
         sums = math.prod(factors.values())
@@ -70,7 +70,7 @@ def _footprint(axis: Expr, loads: list[Expr]) -> int:
 def _split_sum(reduction: Expr, registers: int) -> Expr:
     """One long chain of additions, as several that run side by side."""
     combiner, (*outer, last) = reduction.attribute
-    most = min(4, registers // 2, MOST_OPERATIONS // (4 * _work(reduction)[1]))
+    most = min(4, registers // 2, MOST_OPERATIONS // (4 * reduction_work(reduction)[1]))
     ways = next((n for n in range(most, 1, -1) if last.extent % n == 0 and last.extent > n), 1)
     turn = variable(last.extent // ways)
     bodies = [substitute(reduction.args[0], {last: turn * ways + way}) for way in range(ways)]
@@ -78,7 +78,7 @@ def _split_sum(reduction: Expr, registers: int) -> Expr:
     return functools.reduce(functools.partial(apply, combiner), parts)
 
 
-def _jammed(nest: Nest, order: list[Expr], factors: dict[Expr, int]) -> Nest:
+def jammed(nest: Nest, order: list[Expr], factors: dict[Expr, int]) -> Nest:
     """The nest with its axes in this order, and `factors[axis]` points of each at a time."""
     turns, places = [], {}
     for axis in order:
@@ -117,12 +117,12 @@ def _blocked(nest: Nest, registers: int) -> list[Nest]:
         return [nest]
     if not nest.axes:
         return [Nest((), (store._replace(value=_split_sum(store.value, registers)),))]
-    factors, loads = _best_factors(nest, registers), _work(store.value)[0]
+    factors, loads = _best_factors(nest, registers), reduction_work(store.value)[0]
     # The larger operand goes outermost, so that it is read through only once.
     order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads))
     combiner, (depth, *others) = store.value.attribute
     if others or depth.extent <= 1.6 * PANEL_DEPTH or len(nest.axes) < 2:
-        return [_jammed(nest, order, factors)]
+        return [jammed(nest, order, factors)]
     # A deep matmul goes a panel at a time, which stays in the cache. The first takes the odd part.
     panels = (depth.extent - 1) // PANEL_DEPTH
     panel, lead = variable(panels), depth.extent - panels * PANEL_DEPTH
@@ -130,7 +130,7 @@ def _blocked(nest: Nest, registers: int) -> list[Nest]:
     rest = store._replace(
         value=_over(store.value, panel * PANEL_DEPTH + lead, PANEL_DEPTH), combiner=combiner
     )
-    opening, adding = (_jammed(Nest(nest.axes, (s,)), order, factors) for s in (first, rest))
+    opening, adding = (jammed(Nest(nest.axes, (s,)), order, factors) for s in (first, rest))
     axes = adding.axes if panel is ZERO else (panel, *adding.axes)
     return [opening, Nest(axes, adding.stores, len(axes))]
 
@@ -150,14 +150,5 @@ def interleaved(nest: Nest, ways: int) -> Nest:
     if nest.fills and not nest.reductions:
         for factor, axis in itertools.product(range(ways, 1, -1), reversed(nest.axes)):
             if axis.extent % factor == 0:
-                return _jammed(nest, list(nest.axes), {axis: factor})
-    return nest
-
-
-def in_squares(nest: Nest, workers: int) -> Nest:
-    """A matmul two by two, if that leaves a block for each worker. These blocks never overlap."""
-    factors = {axis: 2 for axis in nest.axes[-2:] if axis.extent % 2 == 0}
-    blocks = math.prod(axis.extent for axis in nest.axes) // math.prod(factors.values())
-    if nest.fills and nest.reductions == [nest.stores[0].value] and blocks >= workers:
-        return _jammed(nest, list(nest.axes), factors)
+                return jammed(nest, list(nest.axes), {axis: factor})
     return nest

@@ -1,7 +1,7 @@
 """Writes a routine as CUDA C: a block of threads for each lane, or one thread for a tiny lane.
 
-Threads share out the points of each nest. Every thread works out the scalars for itself, so all
-of a block's threads take the same turns of each loop, and meet at every barrier.
+Every thread works out the scalars for itself, so all of a block's threads take the same turns of
+each loop, and meet at every barrier.
 """
 
 import math
@@ -11,20 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdescent.compiler.blocking import in_squares
+from jaxdescent.compiler.barriers import Wait, is_fetch, with_barriers, with_fetches_first
 from jaxdescent.compiler.elementwise import FUNCTIONS
 from jaxdescent.compiler.emitter import Emitter, dense_strides, flat_index, simplified
-from jaxdescent.compiler.expressions import (
-    TRUE,
-    ZERO,
-    Expr,
-    is_float,
-    make,
-    substitute,
-    variable,
-)
-from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine
+from jaxdescent.compiler.expressions import INDEX, TRUE, Expr, is_float, make, walk
+from jaxdescent.compiler.fusion import with_epilogues
+from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine, Store, statements
+from jaxdescent.compiler.ranges import bounds
 from jaxdescent.compiler.reuse import allocate
+from jaxdescent.compiler.threads import WARP, Shared, is_private, thread_of
 from jaxdescent.core.errors import UnsupportedError
 
 LANES_IN_A_BLOCK = 32  # when each has one thread
@@ -38,12 +33,22 @@ _TYPES = {"float32": "float", "bool": "bool"} | {
 _SIGNS = {"divide": "/", "remainder": "%", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "shift_left": "<<"}
+_WAITS = {"block": "__syncthreads();", "warp": "__syncwarp();", "fetches": "wait_for_fetches();"}
 _PRELUDE = """\
 template <class To, class From> static __device__ To bits(From x) {
   union { From from; To to; } both = {x};
   return both.to;
 }
 extern __shared__ __align__(16) unsigned char shared[];
+#ifdef __CUDA_ARCH__
+static __device__ __forceinline__ void fetch(void* to, const void* from) {
+  const unsigned place = (unsigned)__cvta_generic_to_shared(to);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(place), "l"(from) : "memory");
+}
+static __device__ __forceinline__ void wait_for_fetches() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+#endif
 """
 
 
@@ -54,6 +59,7 @@ class CudaSource(NamedTuple):
     threads: int  # of a lane
     shared_bytes: int  # of a block
     workspace_bytes: int  # of a lane, in device memory
+    barriers: int  # in a training step
 
     def launch_shape(self, lanes: int) -> tuple[int, int]:
         """The number of blocks, and of threads in each."""
@@ -79,19 +85,37 @@ def _cast(dtype: str, sign: str, text: str) -> str:
     return f"({_TYPES[sign + dtype.removeprefix('u')]}){text}"
 
 
+def _is_short(expr: Expr) -> bool:
+    """Whether this is an index that 32 bits can hold. A GPU takes several steps over 64."""
+    return expr.dtype == INDEX and max(map(abs, bounds(expr))) < 2**31 - 1
+
+
+def _is_barrier(statement: Nest | Loop) -> bool:
+    return isinstance(statement, Wait) and statement.scope == "block"
+
+
+def _barriers_in_a_step(body: Block) -> int:
+    """A chunk is a loop over segments, whose first inner loop over floats takes the steps."""
+    for segments in (s for s in body if isinstance(s, Loop)):
+        for loop in (s for s in segments.body if isinstance(s, Loop)):
+            if any(is_float(buffer.dtype) for buffer in loop.writes):
+                return sum(map(_is_barrier, statements(loop.body)))
+    return sum(map(_is_barrier, statements(body)))
+
+
 class _Cuda(Emitter[str]):
     def __init__(self, routine: Routine, threads: int, shared_limit: int):
         super().__init__()
         self.routine, self.threads = routine, threads
         self.names = {buffer: f"p{n}" for n, buffer in enumerate(routine.parameters)}
         self.declarations: list[str] = []
-        self.shared_out: Expr | None = None  # the variable whose turns the threads share
-        self.unsynced: list[
-            tuple[Buffer, bool]
-        ] = []  # accesses since the last barrier; True writes
+        self.unroll = 1
+        self.body = with_fetches_first(routine.body)
+        if threads > 1:
+            self.body = with_barriers(with_epilogues(self.body), threads)
 
         # The largest buffers go to device memory until the rest fit. They are mostly evaluation's.
-        written = {buffer for s in routine.body for buffer in s.writes}
+        written = {buffer for s in self.body for buffer in s.writes}
         sizes = {self._bytes(b) for b in written if b.role == "scratch" and not self._is_private(b)}
         for largest in [*sorted(sizes, reverse=True), 0] if threads > 1 else [0]:
             self.in_shared, self.shared_bytes = self._place(0, largest)
@@ -100,9 +124,8 @@ class _Cuda(Emitter[str]):
         self.in_workspace, self.workspace_bytes = self._place(largest, math.inf)
 
     def _is_private(self, buffer: Buffer) -> bool:
-        return buffer.role == "scratch" and buffer.size <= (
-            PRIVATE_ELEMENTS if self.threads == 1 else 1
-        )
+        is_small = buffer.role == "scratch" and buffer.size <= PRIVATE_ELEMENTS
+        return is_small if self.threads == 1 else is_private(buffer)
 
     def _strides(self, buffer: Buffer) -> list[int]:
         if buffer.role == "scratch" and len(buffer.shape) > 1 and not self._is_private(buffer):
@@ -121,7 +144,7 @@ class _Cuda(Emitter[str]):
             size = 0 if self._is_private(buffer) else self._bytes(buffer)
             return size if above < size <= most else 0
 
-        return allocate(self.routine.body, size_of)
+        return allocate(self.body, size_of, _is_barrier if self.threads > 1 else lambda _: True)
 
     def _name(self, buffer: Buffer) -> str:
         if buffer not in self.names:
@@ -151,6 +174,8 @@ class _Cuda(Emitter[str]):
             name = FUNCTIONS.get(op) or ("fabs" if op == "abs" else "fmod")
             return f"{name}f({', '.join(args)})"
         if op in _WRAPPING and not is_float(dtype):  # signed overflow is undefined in C
+            if _is_short(expr) and all(map(_is_short, expr.args)):
+                return f" {_WRAPPING[op]} ".join(args)
             wide = "uint64" if dtype.endswith("64") else "uint32"
             return f" {_WRAPPING[op]} ".join(_cast(wide, "u", arg) for arg in args)
         if op.startswith("shift_right"):
@@ -163,26 +188,35 @@ class _Cuda(Emitter[str]):
 
     def operation(self, expr: Expr) -> str:
         if expr.op == "constant":
-            return _literal(expr)
+            return f"({expr.attribute})" if _is_short(expr) else _literal(expr)
         if expr.op == "given":
             return expr.attribute
+        if expr.op == "across":
+            return self._across(expr)
         if simpler := simplified(expr):
             return self.value(simpler)
         text, name = self._text(expr), f"v{self.fresh()}"
-        self.lines.append(f"const {_TYPES[expr.dtype]} {name} = {text};")
+        self.lines.append(
+            f"const {'int' if _is_short(expr) else _TYPES[expr.dtype]} {name} = {text};"
+        )
         return name
+
+    def _across(self, expr: Expr) -> str:
+        """Neighbouring threads combine their parts, and each gets the whole."""
+        (combiner, ways), total = expr.attribute, self.value(expr.args[0])
+        for level in range(int(math.log2(ways))):
+            name, kind = f"v{self.fresh()}", _TYPES[expr.dtype]
+            self.lines.append(f"const {kind} {name} = __shfl_xor_sync(~0u, {total}, {1 << level});")
+            own, other = (make("given", expr.dtype, attribute=text) for text in (total, name))
+            total = self.value(own.apply(combiner, other))
+        return total
 
     def loop(self, variable: Expr, body: Callable[[], None]) -> None:
         self.known[variable] = name = f"i{self.fresh()}"
-        first, step = ("thread", self.threads) if variable is self.shared_out else (0, 1)
         # Registers cannot be indexed, so a lone thread's loops over them must be unrolled.
-        if self.threads == 1 and variable.extent <= PRIVATE_ELEMENTS:
-            self.lines.append("#pragma unroll")
-        else:
-            self.lines.append(f"#pragma unroll {1 if step > 1 else 4}")
-        self.lines.append(
-            f"for (int {name} = {first}; {name} < {variable.extent}; {name} += {step}) {{"
-        )
+        is_whole = self.threads == 1 and variable.extent <= PRIVATE_ELEMENTS
+        self.lines.append("#pragma unroll" if is_whole else f"#pragma unroll {self.unroll}")
+        self.lines.append(f"for (int {name} = 0; {name} < {variable.extent}; ++{name}) {{")
         body()
         self.lines.append("}")
 
@@ -194,85 +228,60 @@ class _Cuda(Emitter[str]):
     def assign(self, accumulator: Expr, value: Expr) -> None:
         self.lines.append(f"{accumulator.attribute} = {self.value(value)};")
 
-    def _overlap(self, a: Buffer, b: Buffer) -> bool:
-        if a.role != "scratch" or b.role != "scratch":
-            return a is b
-        (space, start), (other_space, other_start) = self._location(a), self._location(b)
-        return (
-            space == other_space
-            and start < other_start + self._bytes(b)
-            and other_start < start + self._bytes(a)
-        )
+    def _guarded(self, when: Expr, body: Callable[[], None]) -> None:
+        self.lines.append("{" if when is TRUE else f"if ({self.value(when)}) {{")
+        self.scoped(body)
+        self.lines.append("}")
 
-    def _barrier(self) -> None:
-        if self.unsynced:
-            self.lines.append("__syncthreads();")
-            self.unsynced = []
-
-    def _wait_for_others(self, nest: Nest) -> None:
-        """A barrier, if the nest touches memory that another thread may still be busy with."""
-        accesses = [
-            (buffer, buffer in nest.writes)
-            for buffer in nest.reads | nest.writes
-            if buffer.role in ("scratch", "output") and not self._is_private(buffer)
+    def _store(self, stores: tuple[Store, ...]) -> None:
+        ready = [
+            (s, self._element(s.buffer, s.at), self.value(s.value), self.value(s.when))
+            for s in stores
         ]
-        if any((w or v) and self._overlap(a, b) for a, w in accesses for b, v in self.unsynced):
-            self._barrier()
-        self.unsynced += accesses
+        for store, place, value, when in ready:
+            if store.combiner != "set":
+                old, new = (make("given", store.value.dtype, attribute=x) for x in (place, value))
+                value = self.value(old.apply(store.combiner, new))
+            self.lines.append(
+                ("" if store.when is TRUE else f"if ({when}) ") + f"{place} = {value};"
+            )
 
-    def _shared_out(self, nest: Nest) -> Nest:
-        """The nest with all its parallel axes as one, which is None if there is only one point."""
-        parallel = nest.axes[: len(nest.axes) - nest.serial]
-        point, stride = variable(math.prod(axis.extent for axis in parallel)), 1
-        places = {}
-        for axis in reversed(parallel):
-            places[axis] = point / stride if axis is parallel[0] else point / stride % axis.extent
-            stride *= axis.extent
-        self.shared_out = None if point is ZERO else point
-        axes = (*([point] if parallel else []), *nest.axes[len(parallel) :])
-        return replace(nest.rewritten(lambda expr: substitute(expr, places)), axes=axes)
+    def _fetch(self, store: Store) -> None:
+        source = self._element(store.value.attribute, store.value.args)
+        self.lines.append(f"fetch(&{self._element(store.buffer, store.at)}, &{source});")
 
     def _nest(self, nest: Nest) -> None:
-        opening, self.shared_out = "{", None
-        if self.threads > 1:
-            self._wait_for_others(nest)
-            if not all(map(self._is_private, nest.writes)):
-                nest = self._shared_out(in_squares(nest, self.threads))
-                opening = "if (thread == 0) {" if self.shared_out is None else "{"
-
-        def stores() -> None:
-            ready = [
-                (s, self._element(s.buffer, s.at), self.value(s.value), self.value(s.when))
-                for s in nest.stores
-            ]
-            for store, place, value, when in ready:
-                if store.combiner != "set":
-                    old, new = (
-                        make("given", store.value.dtype, attribute=text) for text in (place, value)
-                    )
-                    value = self.value(old.apply(store.combiner, new))
-                self.lines.append(
-                    ("" if store.when is TRUE else f"if ({when}) ") + f"{place} = {value};"
-                )
-
         self.begin_nest(nest)
-        self.lines.append(opening)
-        self.loops(nest.axes, nest.exprs, stores)
-        self.lines.append("}")
+        self.known[thread := thread_of(self.threads)] = "thread" if self.threads > 1 else "0"
+        parts = list(walk(nest.exprs))
+        self.unroll = 4 if len(parts) < 400 else 2
+        warps, active = (nest.warps, nest.active) if isinstance(nest, Shared) else (1, TRUE)
+
+        def point() -> None:
+            for part in parts:  # every thread of a warp must come to a shuffle
+                if part.op == "across":
+                    self.value(part)
+            if is_fetch(nest) and nest.stores[0].buffer in self.in_shared:
+                self._guarded(active, lambda: self._fetch(nest.stores[0]))
+            else:
+                self._guarded(active, lambda: self._store(nest.stores))
+
+        is_busy = thread < warps * WARP if warps * WARP < self.threads else TRUE
+        self._guarded(is_busy, lambda: self.loops(nest.axes, nest.exprs, point))
 
     def block(self, block: Block) -> None:
         for statement in block:
             if isinstance(statement, Loop):
-                self._barrier()
                 self.lines.append(f"while ({self._name(statement.flag)}[0]) {{")
                 self.block(statement.body)
-                self._barrier()
                 self.lines.append("}")
+            elif isinstance(statement, Wait):
+                self.lines.append(_WAITS[statement.scope])
             else:
                 self._nest(statement)
 
     def source(self) -> CudaSource:
-        self.block(self.routine.body)
+        self.block(self.body)
         parameters, moves = ["const long long lanes", "unsigned char* workspace"], []
         for buffer in self.routine.parameters:
             kind, name = (
@@ -295,7 +304,8 @@ class _Cuda(Emitter[str]):
             *self.lines,
             "}\n",
         ]
-        return CudaSource("\n".join(lines), self.threads, self.shared_bytes, self.workspace_bytes)
+        sizes = self.threads, self.shared_bytes, self.workspace_bytes
+        return CudaSource("\n".join(lines), *sizes, _barriers_in_a_step(self.body))
 
 
 def emit_cuda(routine: Routine, threads: int, shared_limit: int) -> CudaSource:

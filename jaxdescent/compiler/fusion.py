@@ -66,6 +66,14 @@ def _written_once(body: Block) -> set[Buffer]:
     return {buffer for buffer, count in counts.items() if count == 1}
 
 
+def _readers(body: Block) -> dict[Buffer, list[tuple[Nest, Expr]]]:
+    readers = defaultdict(list)
+    for nest in nests(body):
+        for load in nest.loads:
+            readers[load.attribute].append((nest, load))
+    return readers
+
+
 def _evaluations(nest: Nest, load: Expr) -> int:
     """How often the nest reaches this load, at most."""
     inner = [r for r in nest.reductions if load in walk(r.args)]
@@ -75,11 +83,7 @@ def _evaluations(nest: Nest, load: Expr) -> int:
 
 def inline(body: Block) -> Block:
     """Compute a buffer where it is read, if that is in one place and no element is read twice."""
-    once = _written_once(body)
-    readers: dict[Buffer, list[tuple[Nest, Expr]]] = defaultdict(list)
-    for nest in nests(body):
-        for load in nest.loads:
-            readers[load.attribute].append((nest, load))
+    once, readers = _written_once(body), _readers(body)
 
     def inline_block(block: Block) -> Block:
         inlined: dict[Buffer, Expr] = {}
@@ -107,6 +111,37 @@ def inline(body: Block) -> Block:
         return result
 
     return map_blocks(inline_block, body)
+
+
+def with_epilogues(body: Block) -> Block:
+    """Compute a reduction in the elementwise nest that reads it, so that it is never stored.
+
+    This runs after `reuse`, so it must see that nothing on the way changes what is summed.
+    """
+    once, readers = _written_once(body), _readers(body)
+
+    def merged(block: Block) -> Block:
+        result = list(block)
+        for nest in (s for s in block if isinstance(s, Nest) and s.fills and s.axes):
+            buffer, _, value, _, _ = nest.stores[0]
+            if nest.reductions != [value] or buffer not in once or len(readers[buffer]) != 1:
+                continue
+            reader, load = readers[buffer][0]
+            if reader not in result or reader.reductions or not reader.fills:
+                continue
+            start, end = result.index(nest), result.index(reader)
+            is_unchanged = not any(s.writes & nest.reads for s in result[start : end + 1])
+            if is_unchanged and Counter(load.args) == Counter(reader.axes):
+                result[end] = _replaced(reader, load, value, nest.axes)
+                del result[start]
+        return result
+
+    return map_blocks(merged, body)
+
+
+def _replaced(nest: Nest, load: Expr, value: Expr, axes: tuple[Expr, ...]) -> Nest:
+    there = substitute(value, dict(zip(axes, load.args, strict=True)))
+    return nest.rewritten(rewriter(lambda e: there if e is load else e, lambda e: bool(e.buffers)))
 
 
 def _joined(first: Nest, second: Nest) -> Nest | None:

@@ -1,5 +1,6 @@
 """Passes that save memory: updating in place, and sharing space between scratch buffers."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -99,18 +100,26 @@ def update_in_place(body: Block) -> Block:
     return merger.renamed(body)
 
 
-def allocate(body: Block, size_of: Callable[[Buffer], int]) -> tuple[dict[Buffer, int], int]:
-    """An offset for each scratch buffer whose `size_of` is not 0, and the space that they take."""
+def allocate(
+    body: Block,
+    size_of: Callable[[Buffer], int],
+    ends_phase: Callable[[Nest | Loop], bool] = lambda _: True,
+) -> tuple[dict[Buffer, int], int]:
+    """An offset for each scratch buffer whose `size_of` is not 0, and the space that they take.
+
+    Buffers that are used in the same phase do not share space.
+    """
     order = list(statements(body))
+    times = list(itertools.accumulate(map(ends_phase, order), initial=0))
     spans: dict[Buffer, list[int]] = {}
-    for time, statement in enumerate(order):
+    for place, (statement, time) in enumerate(zip(order, times, strict=False)):
         if isinstance(statement, Nest):
             written = [store.buffer for store in statement.stores]
             for buffer in (*(load.attribute for load in statement.loads), *written):
                 span = spans.setdefault(buffer, [time, time])
                 span[1] = max(span[1], time)
         else:  # what a loop takes from outside must last through all its turns
-            end = time + sum(1 for _ in statements(statement.body))
+            end = times[place + sum(1 for _ in statements(statement.body))]
             for buffer in (statement.reads | statement.writes) & spans.keys():
                 spans[buffer][1] = max(spans[buffer][1], end)
     offsets: dict[Buffer, int] = {}

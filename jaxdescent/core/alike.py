@@ -18,7 +18,7 @@ TOLERANCE = 2e-3  # Python's arithmetic is in float64, and 1 - 0.9999 is not tha
 _LOOPS = ("scan", "while")
 
 
-class _Unfolded(Flat):
+class Unfolded(Flat):
     """Loops and branches are opened too, since a plain number is written into their bodies."""
 
     def __init__(self, function: Traced, known: Mapping[int, Any]):
@@ -106,7 +106,7 @@ class _Unfolded(Flat):
         return (what.split("callback")[0], outputs.index(number), len(inputs)), inputs
 
 
-def _are_equal(first: _Unfolded, a: int, second: _Unfolded, b: int) -> bool:
+def _are_equal(first: Unfolded, a: int, second: Unfolded, b: int) -> bool:
     """Of two constants. Those that are made alike need not be worked out."""
     (ours, our_parts), (theirs, their_parts) = first.origin(a), second.origin(b)
     pairs = zip(our_parts, their_parts, strict=False)
@@ -126,7 +126,7 @@ def compute_alike(
     one: Traced, known_to_one: Mapping[int, Any], other: Traced, known_to_other: Mapping[int, Any]
 ) -> bool:
     """Arguments are known by their place among the leaves; the rest are matched in order."""
-    first, second = _Unfolded(one, known_to_one), _Unfolded(other, known_to_other)
+    first, second = Unfolded(one, known_to_one), Unfolded(other, known_to_other)
     if len(first.outputs) != len(second.outputs):
         return False
     pending = list(zip(first.outputs, second.outputs, strict=True))

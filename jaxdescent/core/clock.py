@@ -65,5 +65,5 @@ class Clock:
         # Places past the end fill out the short last batch; the step never reads them.
         place = jnp.minimum(batch * size + jnp.arange(size, dtype=jnp.uint32), rows - 1)
         if self.batching.shuffle:
-            place = shuffled(place, mix(mix(seed + np.uint32(1)) + epoch), rows)
+            place = shuffled(place, mix(mix(seed + np.uint32(1)) + epoch), rows, len(steps) == 1)
         return place.astype(jnp.int32)

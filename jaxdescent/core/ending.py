@@ -1,6 +1,6 @@
 """The last word on a run. `xp` is NumPy on the host and `jax.numpy` under a transformation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -56,17 +56,26 @@ def _blew_up(xp: ModuleType, lanes: Stopped, rise: chex.Array, ends: np.ndarray)
     peak = highest(max(2, len(ends) // 4))
     is_falling_back = (peak == highest(len(ends))) & (rise < (peak - start) / 10)
     jumped = rise > xp.where(is_falling_back, 1e6, 1e3) * xp.maximum(size, least)
-    stranded = (lanes.status == Status.CONVERGED) & (rise > 10 * size) & (rise > least)
+    stranded = (lanes.status == Status.CONVERGED) & (rise > 10 * size)
+    stranded &= (rise > least) | ((travel > 0.25) & (size > 0))
     if len(ends) < 2:
         return jumped | stranded
     # A loss that sums its rows is smaller on a batch than on all the data.
     unit = xp.where(xp.abs(curve[..., 0]) > 0, xp.maximum(size / xp.abs(curve[..., 0]), 1), 1)
-    counts = max(2, len(ends) // 4), len(ends) * 3 // 4, len(ends)
-    early, late, last = ((highest(count) - curve.min(axis=-1)) * unit for count in counts)
+    counts = np.array(
+        [max(2, len(ends) // 4), max(1, len(ends) // 2), len(ends) * 3 // 4, len(ends)]
+    )
+    early, half, late, last = ((highest(count) - curve.min(axis=-1)) * unit for count in counts)
     # A swing that keeps growing may well end near its bottom.
     height = xp.where((rise > size) & (late > 10 * early), xp.maximum(rise, last), rise)
     grows = (height > 10 * early) & (height > 2 * late) & (rise > 1e-4 * size) & seen[..., -1]
-    return jumped | stranded | grows
+    # Weight decay or a warm-up also makes a loss drift up ever faster, but only as a power of time.
+    is_sure = (travel > 0.25) | (half < 1e-6 * size) | (len(ends) < 4)
+    if len(ends) >= 4:
+        times = ends[counts[1:] - 1] - 0.5
+        shares = [np.divide(*np.diff(t)[::-1]) for t in (times, np.log(times))]
+        is_sure |= xp.log(last / late) > np.mean(shares) * xp.log(late / half)
+    return jumped | stranded | (grows & is_sure)
 
 
 def finish(
@@ -77,18 +86,22 @@ def finish(
     ends: np.ndarray,
     losses: int,
     ranking: Ranking,
+    drifting: Sequence[bool],
 ) -> tuple[chex.Array, chex.Array, chex.Array]:
     """The final status and scores, and the start's scores.
 
     `score` gives the scores at the lanes' `end`, of which the first `losses` are losses.
+    `drifting` marks the leaves of the state that move on whatever the params do.
     """
     before = lanes.start_scores
     scores = among(lanes.status != Status.DIVERGED, score, lanes, xp.full_like(before, xp.nan))
     is_finite = xp.isfinite(scores[:, 0])
-    if lanes.start.state:  # a loss may rise just because its state moves on
+    if any(drifting):  # a loss may rise just because of them
         change = scores - before
         gained = (change[:, 0] < 0) & (ranking.sign * change[:, ranking.column] < 0)
-        unmoved = lanes._replace(end=lanes.start._replace(state=lanes.end.state))
+        pairs = zip(lanes.start.state, lanes.end.state, strict=True)
+        state = [pair[drifts] for pair, drifts in zip(pairs, drifting, strict=True)]
+        unmoved = lanes._replace(end=lanes.start._replace(state=state))
         again = among(is_finite & ~gained, score, unmoved, before)
         before = xp.where(xp.isfinite(again), again, before)
     diverged = ~is_finite | among(

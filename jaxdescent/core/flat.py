@@ -156,6 +156,20 @@ def arguments_read(function: Traced) -> list[bool]:
     return [number in needed for number in flat.inputs[len(jaxpr.constvars) :]]
 
 
+def drifting_state(gradient: Traced, params: int, state: int) -> list[bool]:
+    """For each leaf of a step's state, whether the params have no hand in it, as in a counter."""
+    if not state:
+        return []
+    flat, held = flatten(gradient.codes[0].jaxpr), len(gradient.closed_over[0])
+    before, after = flat.inputs[held + params :][:state], flat.outputs[1 : 1 + state]
+    following, count = set(flat.inputs[held : held + params]), 0
+    while count < (count := len(following)):
+        for _, inputs, outputs in flat.operations:
+            following.update(outputs if following.intersection(inputs) else ())
+        following.update(old for old, new in zip(before, after, strict=True) if new in following)
+    return [old not in following for old in before]
+
+
 def always_zero(function: Traced) -> list[bool]:
     """For each leaf of the results, whether it is 0 whatever the arguments."""
     flat = flatten(function.codes[0].jaxpr)

@@ -175,9 +175,11 @@ def evaluation(shared: TileInputs, lane: Lane) -> tuple[Lane, Leaves]:
     if program.patience is None:
         return lane, scores
     score = program.sign * scores[program.watched]
-    gained = (lane.status == RUNNING) & (score < lane.best)
+    # A score such as a precision may be NaN at first. Patience begins once there is one to beat.
+    gained = (lane.status == RUNNING) & ((score < lane.best) | jnp.isposinf(lane.best))
     lane = _keep(lane, gained, point)._replace(
-        best=jnp.where(gained, score, lane.best), waits=jnp.where(gained, 0, lane.waits + 1)
+        best=jnp.where(gained, jnp.fmin(score, lane.best), lane.best),
+        waits=jnp.where(gained, 0, lane.waits + 1),
     )
     return stop(lane, lane.waits >= program.patience, Status.STALLED), scores
 

@@ -45,11 +45,9 @@ class ChunkShape:
     slots: int
     evaluation_slots: int
     record_params: bool
-    # Counts that are the same all through the chunk, by column of `Segments` or "segments".
-    known: tuple[tuple[str, int], ...] = ()
-    unroll: int = 1
     # Where a tile mixes seeds: each lane reads its rows and key from this, and not from `ticks`.
     own_clock: Clock | None = None
+    prefetch: bool = False  # whether a step fetches the next one's batch; for a lane alone
 
 
 @jax.tree_util.register_dataclass
@@ -91,26 +89,39 @@ def run_segment(
     data: Any = shared.data if chunk.window is None else chunk.window
     end = segment.begin + segment.full + segment.tail
 
-    def step(number: Any, carry: tuple[Lane, Any], size: int | None = None) -> tuple[Lane, Any]:
-        def inputs(ticks: Ticks, place: Any) -> tuple[Any, Any, bool]:
-            rows, key = _at(ticks.rows, place), _at(ticks.key, place)
-            return data if rows is None else batch_of(data, rows[:size]), key, rows is None
+    def draw(seed: Any, number: Any) -> tuple[Any, Any]:
+        """The rows and the key of a step."""
+        clock = form.own_clock
+        own, place = (clock.ticks(seed, number, 1), 0) if clock else (ticks, number - ticks.first)
+        return _at(own.rows, place), _at(own.key, place)
+
+    def step(number: Any, carry: tuple[Lane, Any], size: int | None, batch: Any = None) -> Any:
+        def inputs(seed: Any) -> tuple[Any, Any, bool]:
+            rows, key = draw(seed, number)
+            return data if rows is None else batch or batch_of(data, rows[:size]), key, rows is None
 
         def of_one(lane: Lane) -> tuple[Lane, Any]:
-            clock = form.own_clock
-            batch, key, whole = inputs(clock.ticks(lane.seed, number, 1), 0) if clock else common
+            batch, key, whole = common or inputs(lane.seed)
             return lanes.step(program, lane, batch, factor, key, number, whole)
 
         # Outside the lift, so that it is gathered once for all the lanes.
-        common, factor = (
-            inputs(ticks, number - ticks.first),
-            _at(ticks.factor, number - ticks.first),
-        )
+        common = None if form.own_clock else inputs(None)
+        factor = _at(ticks.factor, number - ticks.first)
         lane, value = lift(of_one)(carry[0])
         return lane, carry[1] + value
 
+    def step_and_fetch(turn: Any, carry: Any) -> Any:
+        (batch, rows), number = carry[1], segment.begin + turn
+        fetched = batch_of(data, rows), draw(lane.seed, number + 2)[0]
+        return step(number, carry[0], None, batch), fetched
+
     carry = lane, jnp.zeros(log.loss.shape[1:], log.loss.dtype)
-    carry = repeat("full", segment.full, lambda i, c: step(segment.begin + i, c), carry)
+    if form.prefetch:
+        first, second = (draw(lane.seed, segment.begin + n)[0] for n in (0, 1))
+        ahead = batch_of(data, first), second
+        carry = repeat("full", segment.full, step_and_fetch, (carry, ahead))[0]
+    else:
+        carry = repeat("full", segment.full, lambda i, c: step(segment.begin + i, c, None), carry)
     if form.tail:
         carry = repeat("tail", segment.tail, lambda _, c: step(end - 1, c, form.tail), carry)
     lane, total = carry
@@ -141,17 +152,9 @@ def run_segment(
 def advance(lift: Lift, lane: Lane, inputs: tuple[TileInputs, Chunk]) -> tuple[Lane, Log]:
     """Take a tile through a chunk."""
     shared, chunk = inputs
-    known = dict(chunk.form.known)
 
     def repeat(name: str, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
-        if name not in known:
-            return jax.lax.fori_loop(jnp.int32(0), count, body, carry)
-        if known[name] < 2:
-            return body(jnp.int32(0), carry) if known[name] else carry
-        unroll = chunk.form.unroll if name == "full" or known.get("full") == 1 else 1
-        return jax.lax.fori_loop(
-            0, known[name], lambda i, c: body(jnp.int32(i), c), carry, unroll=unroll
-        )
+        return jax.lax.fori_loop(jnp.int32(0), count, body, carry)
 
     def one_segment(row: Any, carry: tuple[Lane, Log]) -> tuple[Lane, Log]:
         segment = Segments(*(_at(column, row) for column in chunk.segments))

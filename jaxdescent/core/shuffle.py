@@ -13,7 +13,7 @@ def mix(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def shuffled(position: Array, key: Array, rows: int) -> Array:
+def shuffled(position: Array, key: Array, rows: int, is_one_step: bool = False) -> Array:
     """The row at `position` in the order that `key` picks. Both are uint32, and broadcast.
 
     Each round rotates the positions, lays all but a few of them out as a grid, shifts each line
@@ -32,4 +32,5 @@ def shuffled(position: Array, key: Array, rows: int) -> Array:
         return jnp.where(line < lines, column * lines + line, x)
 
     # A small grid takes in few random bits a round.
-    return jax.lax.fori_loop(0, 32 if rows < 256 else 6, one_round, position)
+    rounds = 32 if rows < 256 else 6
+    return jax.lax.fori_loop(0, rounds, one_round, position, unroll=is_one_step and rounds == 6)

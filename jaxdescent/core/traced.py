@@ -142,7 +142,7 @@ class Traced:
         return self.codes[0].outputs
 
 
-def _full_precision() -> Any:
+def full_precision() -> Any:
     """An accelerator would round float32 matmuls to 10 bits or fewer, unless told not to."""
     chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     return jax.default_matmul_precision(
@@ -161,7 +161,7 @@ def _closed_over(array: Any, variable: core.Var) -> Any:
 def trace(function: Callable[..., Any], *args: Any) -> Traced:
     """Trace `function` at the shapes of `args`."""
     # The fresh lambda defeats JAX's cache, which would miss a closure whose value has changed.
-    with _full_precision():
+    with full_precision():
         closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(
             *shape_of(args)
         )

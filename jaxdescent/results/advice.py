@@ -77,11 +77,18 @@ def _after_no_progress(reading: Reading) -> str:
         return f"every rate raised the loss: try rates below {_ceiling(sweep)}, or use jd.tune"
     fell = reading.curves.starts[..., 0] - reading.curves.training.lowest
     fell_far = (direction < 0) & (fell > 0.01 * np.abs(reading.curves.starts[..., 0])).any(axis=1)
+    if fell_far[0] and sweep.select != "loss" and reading.best == 0:
+        return (
+            f"training lowers the loss but harms {sweep.select}, least at the lowest rate: try "
+            f"rates below {rates[0]:.3g}, pass patience=, or regularize"
+        )
     if fell_far.any() and sweep.select != "loss":
         return (
             f"training lowers the loss but does not help {sweep.select}: check that the two "
             "measure the same thing on like data, or regularize"
         )
+    if direction[-1] <= 0 and rates[-1] >= 1e12 and not sweep.is_plain_descent:
+        return "no rate changes anything, so the optimizer may overflow: scale the loss to about 1"
     if direction[-1] <= 0:
         return f"these rates change nothing: try rates above {rates[-1]:.3g}"
     last = int(np.flatnonzero(direction <= 0)[-1])

@@ -92,8 +92,15 @@ class Curves:
         return np.where(np.abs(change) > least, change, 0)
 
     def direction(self) -> np.ndarray:
-        """For each rate: -1 if its training loss fell, 1 if it rose, 0 if it stayed."""
-        change = np.where(self.status == Status.DIVERGED, np.inf, self._change())
+        """For each rate: -1 if its training loss fell, 1 if it rose, 0 if it stayed.
+
+        A run that betters its validation loss has done no harm, as weight decay may have it.
+        """
+        change = self._change()
+        if self.held_out is not None:
+            fall = self.starts[..., 1] - self.scores[..., 1]
+            change = np.where((change > 0) & (fall > change), -fall, change)
+        change = np.where(self.status == Status.DIVERGED, np.inf, change)
         return np.sign(np.median(change, axis=1))
 
     def overfits(self, best: int) -> np.ndarray:

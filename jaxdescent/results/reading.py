@@ -47,7 +47,11 @@ class Reading:
             steps = np.where(self.converged, self.curves.steps.mean(axis=1), np.inf)
             self.best = int(np.argmin(steps))
         elif along_rates and not self.confirmed and self.made_progress:
-            self.best = steadiest(self.rates, self.means, self.best, self.slack)
+            steady = steadiest(self.rates, self.means, self.best, self.slack)
+            lead = self.merit[steady] - self.merit[self.best]
+            # A dip that seed after seed bears out is no luck.
+            is_real = sweep.is_random and len(lead) > 2 and lead.mean() > half_width(lead) > 0
+            self.best = self.best if is_real else steady
             self.slack = negligible(self.means[self.best], self.gain, self.dtype)
             self.is_dip = self.best != self.lowest
         self.samples = self.confirmed.get(self.best, self.merit[self.best])

@@ -202,7 +202,8 @@ def judge(sweep: SweepRecord) -> Verdict:
         findings += [] if "no_progress" in flags else _ranges(rates, words)
         if len(failing):
             findings.append(f"Divergence begins at {failing[0]:.3g}.")
-            explained = (best_rate * 0.9, float(failing[0])) if sweep.is_plain_descent else None
+            least = max(0.9 * best_rate, rates[rates < failing[0]].max(initial=0) / 2)
+            explained = (least, float(failing[0])) if sweep.is_plain_descent else None
     above = failing[failing > (-1 if best_rate is None else best_rate)]
     return Verdict(
         frozenset(flags),

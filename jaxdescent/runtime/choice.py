@@ -6,17 +6,24 @@ The estimates need only be right to a factor of two or so. Their constants are t
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
 
 from jaxdescent.backends.base import Engine
 from jaxdescent.backends.cpu import CpuEngine, this_processor
-from jaxdescent.backends.gpu import GpuEngine, shared_memory_limit
+from jaxdescent.backends.gpu import GpuEngine, card_of
 from jaxdescent.backends.xla import XlaEngine
 from jaxdescent.core.cost import most_matrices
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.machine import Machine
-from jaxdescent.runtime.sizes import batch_bytes, lane_bytes, pooled_lanes, step_cost, working_bytes
+from jaxdescent.runtime.sizes import (
+    batch_bytes,
+    is_worth_prefetching,
+    lane_bytes,
+    nbytes,
+    pooled_lanes,
+    step_cost,
+    working_bytes,
+)
 from jaxdescent.trace.job import Job
 
 XLA_TILE_SECONDS = 4e-3  # of one step: a CPU tile any wider is no faster for each lane
@@ -27,16 +34,15 @@ COMPILE_SECONDS = 5e-3  # for each operation
 BRIEF_SECONDS = 0.05  # a job of few lanes that is this short cannot repay a second compilation
 # Each tile has a core to itself, so XLA must not split its operations over threads as well.
 _ONE_THREAD = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
-
-
-class Tuning(NamedTuple):
-    """Of the XLA engine on a GPU. `benchmarks.gpu` times the alternatives."""
-
-    unroll: int = 1
-    options: tuple[tuple[str, Any], ...] = ()
-
-
-GPU_TUNING = Tuning()
+# With WHILE among them, a GPU runs a whole chunk as one graph, and no loop waits for the host.
+COMMAND_BUFFERS = (
+    ("xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"),
+    ("xla_gpu_graph_min_graph_size", 1),
+)
+# `benchmarks.gpu` times the alternatives to these two.
+FUSED_ON_GPU = False  # whether "auto" may choose it there
+GPU_TILE_BYTES = 2**62
+LAUNCH_SECONDS = 1e-6  # for each operation of a step on a GPU
 
 
 def _even_width(job: Job, widest: int, workers: int, unit: int = 1) -> int:
@@ -57,6 +63,11 @@ def _job_seconds(job: Job, engine: Engine, machine: Machine) -> float:
     return turns * engine.width * engine.lane_seconds * job.timeline.steps
 
 
+def _drops_lanes(job: Job) -> bool:
+    """Stopped lanes save time only as whole tiles, so such a job wants several."""
+    return bool(job.timeline.rungs) or not job.program.tol is job.program.patience is None
+
+
 def xla_engine(job: Job, machine: Machine) -> XlaEngine:
     cost, devices = step_cost(job), machine.devices[: min(pooled_lanes(job), machine.widest)]
     widest, workers = _lanes_that_fit(job, machine), 1
@@ -69,12 +80,15 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
         workers = ceil_div(machine.cores, len(devices))
     else:
         seconds = cost.flops / 1e13 + cost.elements / 5e11
+        widest = min(widest, max(1, GPU_TILE_BYTES // lane_bytes(job)))
+        if _drops_lanes(job):  # a tile that is wide enough to hide its launches
+            widest = min(widest, math.ceil(8 * cost.operations * LAUNCH_SECONDS / seconds))
     width = _even_width(job, min(widest, machine.widest // len(devices)), workers, len(devices))
     seconds += batch_bytes(job) / (4e9 if machine.is_cpu else 1e12)
-    seconds += cost.operations * (5e-8 if machine.is_cpu else 1e-6) / width
+    seconds += cost.operations * (5e-8 if machine.is_cpu else LAUNCH_SECONDS) / width
     # With no matmul, vectors can run across the lanes instead of along a short axis.
     axis = -1 if machine.is_cpu and not cost.flops and cost.elements < 32 * cost.operations else 0
-    options = (_ONE_THREAD if job.lanes > width else ()) if machine.is_cpu else GPU_TUNING.options
+    options = (_ONE_THREAD if job.lanes > width else ()) if machine.is_cpu else COMMAND_BUFFERS
     # LAPACK on a batch holds one of XLA's threads while it waits for the others, so several such
     # calls at once can wait for ever. One matrix at a time needs no other thread.
     in_turn = machine.is_cpu and most_matrices(*job.program.functions) > 0
@@ -103,23 +117,27 @@ def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
     return CpuEngine(pack, _even_width(job, packs, machine.cores, pack), seconds / pack)
 
 
-def _gpu_engine(job: Job, xla: XlaEngine) -> GpuEngine:
-    cost, capability = step_cost(job), getattr(xla.devices[0], "compute_capability", "")
-    if not capability.replace(".", "").isdigit() or "." not in capability:
-        raise UnsupportedError(f"on {xla.devices[0].device_kind}, which is not an NVIDIA GPU")
-    needed, limit = lane_bytes(job) + cost.peak_bytes, shared_memory_limit(capability)
-    if needed > limit:
-        raise UnsupportedError(f"a step that needs {needed:,} bytes, in {limit:,} of shared memory")
+def gpu_engine(job: Job, machine: Machine) -> GpuEngine:
+    cost, devices = step_cost(job), machine.devices[: min(pooled_lanes(job), machine.widest)]
+    card = card_of(devices[0])
+    batch = nbytes(job.data.shapes(job.timeline.batching.size or 0))
+    needed = lane_bytes(job) + cost.peak_bytes - batch_bytes(job)
+    if needed > card.shared_bytes:
+        raise UnsupportedError(
+            f"a step that needs {needed:,} bytes, in {card.shared_bytes:,} of shared memory"
+        )
+    needed += 2 * batch * is_worth_prefetching(job)
     work = cost.flops // 2 + cost.elements
-    threads = 1 if needed <= 512 else min(256, max(32, 2 ** int(math.log2(work / 256))))
-    # Leave room for several blocks on a multiprocessor, where the step allows it.
-    shared_bytes = min(limit, max(2**14, needed * 3 // 2))
-    seconds = (work / threads * 2e-9 + 1e-6) / min(
-        xla.width, 128 * len(xla.devices) * limit // shared_bytes
-    )
-    return GpuEngine(
-        xla.devices, xla.device_width, 0, seconds, threads=threads, shared_bytes=shared_bytes
-    )
+    threads = 1 if needed <= 512 else 128 if work < 2**16 else 256 if work < 2**19 else 512
+    # Leave room for several blocks on a multiprocessor, if there are lanes for them.
+    crowd = ceil_div(job.lanes, card.multiprocessors * len(devices))
+    shared_bytes = min(card.shared_bytes, max(2**14, needed * 2, card.shared_bytes // crowd))
+    blocks = min(card.shared_bytes // shared_bytes, 512 // threads) if threads > 1 else 512
+    at_once = card.multiprocessors * blocks
+    widest = min(_lanes_that_fit(job, machine), machine.widest // len(devices))
+    width = _even_width(job, min(widest, at_once) if _drops_lanes(job) else widest, 1, len(devices))
+    seconds = (work / threads * 2e-9 + 1e-6) / min(width, at_once) / len(devices)
+    return GpuEngine(devices, width, 0, seconds, threads=threads, shared_bytes=shared_bytes)
 
 
 def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
@@ -127,9 +145,10 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
     if asked == "xla":
         return xla, "it was asked for"
     if not machine.is_cpu:
-        if asked == "fused":
-            return _gpu_engine(job, xla), "it was asked for"
-        return xla, "the fused kernel has not yet been proved on a GPU"
+        if asked == "auto" and not FUSED_ON_GPU:
+            return xla, "the fused kernel has not yet been proved on a GPU"
+        reason = "it was asked for" if asked == "fused" else "a lane fits in shared memory"
+        return gpu_engine(job, machine), reason
     fused, cost = _cpu_engine(job, machine), step_cost(job)
     if asked == "fused":
         return fused, "it was asked for"
@@ -152,6 +171,8 @@ def with_seeds_mixed_if_faster(job: Job, machine: Machine, asked: str) -> Job:
     if not job.tiles_by_seed or len(job.seeds) == 1 or job.streams:
         return job
     mixed = dataclasses.replace(job, mixes_seeds=True)
+    if not machine.is_cpu and job.lanes <= _lanes_that_fit(job, machine):
+        return mixed  # one launch, which a card seldom fills
     apart, together = (
         _job_seconds(j, choose_engine(j, machine, asked)[0], machine) for j in (job, mixed)
     )

@@ -1,7 +1,6 @@
 """Prepares what a tile needs for each chunk of steps: its segments, and the clock's ticks."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,13 +11,9 @@ from jaxdescent.core.clock import Clock, Ticks
 from jaxdescent.core.scan import Chunk, ChunkShape
 from jaxdescent.core.timeline import Segments
 from jaxdescent.core.traced import shape_of
-from jaxdescent.runtime import choice
 from jaxdescent.runtime.plan import Plan
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.job import Job
-
-MOST_SHAPES = 8  # with fixed counts, in one job: each is a compilation
-_COUNTS = ("full", "tail", "check", "evaluation")
 
 
 def _power_of_two(least: int) -> int:
@@ -45,9 +40,9 @@ class Chunks:
             evaluation_slots=slots(timeline.evaluation_stride, evaluations) if evaluations else 0,
             record_params=job.record_params,
             own_clock=job.clock.seeded_part if job.mixes_seeds else None,
+            prefetch=plan.prefetches,
         )
         self._rows = _power_of_two(max(min(capacity, 2048), timeline.most_segments(capacity)))
-        self._forms: set[ChunkShape] = set()
         self._windowed = job.streams and timeline.batching.size is not None
         self._clock = clock = job.clock.common_part if job.mixes_seeds else job.clock
         self._ticks = None
@@ -60,28 +55,8 @@ class Chunks:
         for barrier in sorted({*pauses, *timeline.rungs, timeline.steps}):
             while start < barrier:
                 stop = min(start + self.plan.chunk_steps, barrier)
-                yield from self._runs(start, stop) if self.plan.fixes_counts else [(start, stop)]
+                yield start, stop
                 start = stop
-
-    def _runs(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The span, cut wherever a segment differs from the one before, if that is seldom."""
-        segments = self.job.timeline.segments(start, stop)
-        counts = np.stack([getattr(segments, name) for name in _COUNTS])
-        cuts = segments.begin[1:][np.diff(counts).any(axis=0)].tolist()
-        runs = list(itertools.pairwise([start, *cuts, stop]))
-        return runs if len({end - begin for begin, end in runs}) <= MOST_SHAPES else [(start, stop)]
-
-    def shape_for(self, segments: Segments) -> ChunkShape:
-        columns = [getattr(segments, name) for name in _COUNTS]
-        if not self.plan.fixes_counts or any(np.ptp(column) for column in columns):
-            return self.form
-        known = [(name, int(column[0])) for name, column in zip(_COUNTS, columns, strict=True)]
-        # Guarding every segment costs less than asking the host whether to.
-        known += [("segments", len(segments.begin)), ("snapshot", 1)]
-        form = dataclasses.replace(self.form, known=tuple(known), unroll=choice.GPU_TUNING.unroll)
-        if len(self._forms) < MOST_SHAPES:
-            self._forms.add(form)
-        return form if form in self._forms else self.form
 
     def _table(self, segments: Segments) -> tuple[Any, Segments]:
         relative = segments._replace(
@@ -92,8 +67,8 @@ class Chunks:
         table[:, : len(segments.begin)] = relative
         return np.asarray(len(segments.begin), np.int32), Segments(*table)
 
-    def shapes(self, segments: Segments) -> Chunk:
-        """The shapes of a chunk, without waiting for the clock to compile."""
+    def shapes(self) -> Chunk:
+        """The shapes of every chunk, without waiting for the clock to compile."""
         clock, steps = self._clock, self.plan.capacity
         size, array = clock.batching.size, jax.ShapeDtypeStruct
         ticks = Ticks(
@@ -103,7 +78,8 @@ class Chunks:
             array((steps, 2), np.uint32) if clock.has_keys else None,
         )
         window = self.job.data.shapes(steps * size) if size and self._windowed else None
-        return shape_of(Chunk(*self._table(segments), ticks, window, self.shape_for(segments)))
+        table = self._table(self.job.timeline.segments(0, 1))
+        return shape_of(Chunk(*table, ticks, window, self.form))
 
     def build(self, seed: Any, segments: Segments) -> Chunk:
         first = np.asarray(segments.begin[0])
@@ -111,7 +87,7 @@ class Chunks:
             ticks = Ticks(first, None, None, None)
         else:
             ticks = self._ticks(self._clock, seed, first)
-        chunk = Chunk(*self._table(segments), ticks, None, self.shape_for(segments))
+        chunk = Chunk(*self._table(segments), ticks, None, self.form)
         if self._windowed:
             rows = np.asarray(ticks.rows)
             places = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)

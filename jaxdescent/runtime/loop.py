@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from jaxdescent.backends.gpu import GpuEngine
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.checkpoint import Checkpoint
@@ -81,6 +82,17 @@ def _out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(word in str(error) for word in words)
 
 
+def _refusal(error: Exception, config: Config) -> str:
+    """Why the job goes to XLA after all. A launch on a GPU may fail at any time."""
+    what = (
+        error if isinstance(error, UnsupportedError) else f"this program: it failed with {error!r}"
+    )
+    refusal = f"the fused engine cannot run {what}"
+    if config.engine == "fused":
+        raise ValueError(f"engine is 'fused', but {refusal}; use engine='auto'") from None
+    return refusal
+
+
 class Earlier(NamedTuple):
     """What a job goes on from: its checkpoint if that has been written, else what it resumes."""
 
@@ -130,17 +142,17 @@ def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Led
                 ledger.was_interrupted = True
                 if waves is not None:
                     waves.put_down()
-            except UnsupportedError as error:
-                refusal = f"the fused engine cannot run {error}"
-                if config.engine == "fused":
-                    raise ValueError(
-                        f"engine is 'fused', but {refusal}; use engine='auto'"
-                    ) from None
-                continue
-            except (MemoryError, jax.errors.JaxRuntimeError) as error:
-                if not (_out_of_memory(error) and 0 < engine.width // 2 < machine.widest):
+            except (UnsupportedError, MemoryError, jax.errors.JaxRuntimeError) as error:
+                if (
+                    not isinstance(error, UnsupportedError)
+                    and _out_of_memory(error)
+                    and 0 < engine.width // 2 < machine.widest
+                ):
+                    machine = machine._replace(widest=engine.width // 2, memory=machine.memory // 2)
+                elif isinstance(error, UnsupportedError) or isinstance(engine, GpuEngine):
+                    refusal = _refusal(error, config)
+                else:
                     raise
-                machine = machine._replace(widest=engine.width // 2, memory=machine.memory // 2)
                 ledger = earlier.ledger(job, config)
                 continue
             ledger.engine, ledger.engine_reason = engine.name, refusal or reason

@@ -4,11 +4,18 @@ import math
 from dataclasses import dataclass
 
 from jaxdescent.backends.base import Engine
+from jaxdescent.backends.gpu import GpuEngine
 from jaxdescent.core.cost import most_matrices
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.choice import start_engine
 from jaxdescent.runtime.machine import Machine
-from jaxdescent.runtime.sizes import lane_bytes, nbytes, pooled_lanes, working_bytes
+from jaxdescent.runtime.sizes import (
+    is_worth_prefetching,
+    lane_bytes,
+    nbytes,
+    pooled_lanes,
+    working_bytes,
+)
 from jaxdescent.trace.job import Job
 
 CHUNK_SECONDS = 0.25  # of one tile: short enough for Ctrl-C, long enough to hide the host
@@ -26,11 +33,7 @@ class Plan:
     capacity: int  # steps that a chunk's buffers hold: rounded up, so budgets share a program
     on_accelerator: bool
     limits_blas: bool  # tiles that call LAPACK fill the cores, so its own threads would only fight
-
-    @property
-    def fixes_counts(self) -> bool:
-        """On a GPU, XLA waits for the host at each turn of a loop whose count it does not know."""
-        return self.on_accelerator and self.engine.name == "xla"
+    prefetches: bool
 
 
 def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
@@ -83,4 +86,5 @@ def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
         capacity,
         not machine.is_cpu,
         matrices > 0 and workers > 1 and job.lanes > engine.width,
+        isinstance(engine, GpuEngine) and is_worth_prefetching(job),
     )

@@ -62,8 +62,7 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
     def at_end(lanes: Stopped) -> Any:
         return jnp.stack(score(shared, take(lanes.end, 0), seed))[None]
 
-    rules = timeline.history_steps, job.loss_count, job.ranking
-    status, scores, _ = take(finish(jnp, among, at_end, take(stopped, None), *rules), 0)
+    status, scores, _ = take(finish(jnp, among, at_end, take(stopped, None), *job.ending), 0)
     evaluations = jnp.stack(log.scores, -1) if log.scores else jnp.zeros((0, job.score_counts[1]))
     path = [jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)]
     course = start_scores, log.loss, evaluations, path

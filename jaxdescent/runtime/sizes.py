@@ -53,6 +53,11 @@ def batch_bytes(job: Job) -> int:
     return nbytes(job.data.shapes(job.timeline.batching.size or 0)) if job.mixes_seeds else 0
 
 
+def is_worth_prefetching(job: Job) -> bool:
+    """On a GPU. A batch then takes its room twice."""
+    return 0 < nbytes(job.data.shapes(job.timeline.batching.size or 0)) <= 2**15
+
+
 def pooled_lanes(job: Job) -> int:
     """How many lanes share a clock, and so may share a tile."""
     return job.lanes // len(job.seeds) if job.tiles_by_seed else job.lanes

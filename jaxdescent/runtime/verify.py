@@ -21,6 +21,12 @@ from jaxdescent.trace.job import Job
 _QUICKLY = (("xla_backend_optimization_level", 0),)
 
 
+def _reference_device() -> Any:
+    """The CPU compiles soonest, and never rounds its matmuls. `JAX_PLATFORMS` may rule it out."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    return jax.local_devices(backend="cpu" if "cpu" in (platforms or "cpu") else None)[0]
+
+
 def _trial_lanes(job: Job, attempt: int) -> Lane:
     """Two different lanes, in a state where no term of an update vanishes."""
     rng = np.random.default_rng(attempt)
@@ -68,9 +74,8 @@ class Trial:
 
     def __init__(self, job: Job, engine: Engine, shared: TileInputs, chunks: Chunks):
         self.job, self.engine, self.shared, self.chunks = job, engine, shared, chunks
-        # On the CPU, since a GPU would round the reference's matmuls to 10 bits.
-        self.reference = XlaEngine((jax.local_devices(backend="cpu")[0],), 1, 0, 0.0, _QUICKLY)
-        lane, chunk = lane_shapes(job), chunks.shapes(_trial_segments(job)[0])
+        self.reference = XlaEngine((_reference_device(),), 1, 0, 0.0, _QUICKLY)
+        lane, chunk = lane_shapes(job), chunks.shapes()
         self._advance = self.reference.compile(advance, lane, (shared, chunk))
         self._evaluate = self.reference.compile(evaluate, (lane.now, lane.seed), shared)
 

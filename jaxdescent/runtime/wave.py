@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxdescent.core.ending import finish
 from jaxdescent.core.program import TileInputs
-from jaxdescent.core.scan import advance
+from jaxdescent.core.scan import Chunk, advance
 from jaxdescent.core.state import RUNNING, Lane, Status
 from jaxdescent.core.timeline import Segments, ceil_div
 from jaxdescent.runtime.chunks import Chunks
@@ -49,30 +49,23 @@ class Waves:
         self.engine, self.shared = plan.engine, plan.engine.share(shared)
         self.chunks = Chunks(job, plan)
         # Each program compiles in the background while the next is lowered.
-        self._kernels: dict[Any, Any] = {}
-        segments = job.timeline.segments(*next(self.chunks.spans(0)))
-        kernel = self._kernel(segments)
+        self.kernel = self.engine.compile(
+            advance, lane_shapes(job), (self.shared, self.chunks.shapes())
+        )
         self.scorer = Scorer(job, self.engine, self.shared, workers)
         self.start_scorer = Scorer(job, plan.start_engine, self.shared, workers)
         self._first_lanes = first_lanes(job, self.engine.width)
 
         def verify() -> bool:
             trial = Trial(job, self.engine, self.shared, self.chunks)
-            return trial.check(kernel, self.scorer.kernel)
+            return trial.check(self.kernel, self.scorer.kernel)
 
         if self.engine.name == "fused":
-            cached((Trial, kernel, self.scorer.kernel), (), verify)
+            cached((Trial, self.kernel, self.scorer.kernel), (), verify)
         wait_for_compilers()
         self.step = 0  # that all the tiles have reached
         self.tiles: list[Tile] = []
         self.is_whole = True  # False while lanes are being moved, when nothing may be saved
-
-    def _kernel(self, segments: Segments) -> Any:
-        form = self.chunks.shape_for(segments)
-        if form not in self._kernels:
-            inputs = self.shared, self.chunks.shapes(segments)
-            self._kernels[form] = self.engine.compile(advance, lane_shapes(self.job), inputs)
-        return self._kernels[form]
 
     @contextmanager
     def _changing(self) -> Iterator[threading.Event]:
@@ -178,19 +171,15 @@ class Waves:
         self._repack(always=True)
         outcome.status[losers] = Status.PRUNED
 
-    def _prepare(self, span: tuple[int, int]) -> tuple[Segments, Any, dict[int, Future[Any]]]:
-        segments = self.job.timeline.segments(*span)
-        return (
-            segments,
-            self._kernel(segments),
-            {
-                group: self.workers.submit(self.chunks.build, self.job.seeds[group], segments)
-                for group in {tile.group for tile in self.tiles}
-            },
-        )
+    def _prepare(self, span: tuple[int, int]) -> tuple[Segments, dict[int, Future[Chunk]]]:
+        segments, seeds = self.job.timeline.segments(*span), self.job.seeds
+        groups = {tile.group for tile in self.tiles}
+        return segments, {
+            g: self.workers.submit(self.chunks.build, seeds[g], segments) for g in groups
+        }
 
-    def _advance(self, tile: Tile, kernel: Any, chunk: Future[Any], segments: Segments) -> None:
-        tile.state, log = kernel(tile.state, (self.shared, chunk.result()))
+    def _advance(self, tile: Tile, chunk: Future[Chunk], segments: Segments) -> None:
+        tile.state, log = self.kernel(tile.state, (self.shared, chunk.result()))
         self._read_log(tile)  # the chunk before, so that an accelerator always has one queued
         tile.unread = log, segments
         tile.step = int(segments.begin[-1] + segments.full[-1] + segments.tail[-1])
@@ -199,11 +188,11 @@ class Waves:
 
     def _run_chunk(self, stop: int, ready: Any, following: tuple[int, int] | None) -> Any:
         """Take every tile to `stop`, and meanwhile prepare the span that follows."""
-        (segments, kernel, chunks), began = ready, time.perf_counter()
+        (segments, chunks), began = ready, time.perf_counter()
 
         def advance_unless_pressed(tile: Tile) -> None:
             if not pressed.is_set():
-                self._advance(tile, kernel, chunks[tile.group], segments)
+                self._advance(tile, chunks[tile.group], segments)
 
         with self._changing() as pressed:
             with self.workers.together() as submit:
@@ -211,6 +200,9 @@ class Waves:
                     if tile.step < stop:
                         submit(advance_unless_pressed, tile)
                 ready = following and self._prepare(following)
+            if not following or stop in self.job.timeline.rungs:
+                for tile in self.tiles:  # an accelerator may still be at work on them
+                    self._read_log(tile)
             self.ledger.seconds += time.perf_counter() - began
             if all(tile.step >= stop for tile in self.tiles):
                 self.step = stop
@@ -232,9 +224,8 @@ class Waves:
             self.put_down()
 
     def finish(self) -> None:
-        job, ledger, lanes = self.job, self.ledger, self.ledger.wave
-        rules = job.timeline.history_steps, job.loss_count, job.ranking
+        stopped = self.ledger.stopped(self.ledger.wave)
         with np.errstate(all="ignore"):
-            ended = finish(np, _among, self.scorer.at_end, ledger.stopped(lanes), *rules)
+            ended = finish(np, _among, self.scorer.at_end, stopped, *self.job.ending)
         with self._changing():
-            ledger.close_wave(*ended)
+            self.ledger.close_wave(*ended)

@@ -20,9 +20,9 @@ from jaxdescent.trace.axes import (
     are_integers,
     fits_in_lanes,
     functions_of,
-    gives_the_same,
     keeps_integers_exact,
     reads_traced,
+    traces_faithfully,
 )
 from jaxdescent.trace.job import Job
 from jaxdescent.trace.objective import Axes
@@ -124,24 +124,18 @@ class Programs:
 
     def _types_do_not_matter(self) -> bool:
         """The caller's code may test a setting's type, and do something else with a number."""
-        own = set(self._traced) - (self._factory.axes if self._factory.is_a_librarys else set())
-        columns = {name: self._trials.values[name] for name in self._traced}
-        if (
+        trusted = self._factory.axes if self._factory.is_a_librarys else frozenset()
+        columns = {
+            name: values
+            for name, values in self._trials.values.items()
+            if name in self._traced and name not in trusted
+            if not isinstance(values[0], jax.core.Tracer)
+        }
+        return (
             self._as_floats
-            or not own
-            or any(isinstance(values[0], jax.core.Tracer) for values in columns.values())
-        ):
-            return True
-        # Behind such a test it may also compare the number, which shows at one end or the other.
-        ends = [{name: end(values) for name, values in columns.items()} for end in (min, max)]
-        try:
-            return all(
-                gives_the_same(job, self._sample(self._values(choice) | plain, self._factory))
-                for choice, job in self._samples.items()
-                for plain in ends[: 1 + (ends[0] != ends[1])]
-            )
-        except (TypeError, AttributeError):  # it wants arrays, then
-            return True
+            or not columns
+            or all(traces_faithfully(job, self._factory, columns) for job in self._samples.values())
+        )
 
     def _choose_traced(self) -> None:
         candidates = list(filter(self._could_be_traced, self._trials.values))

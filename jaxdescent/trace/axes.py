@@ -3,17 +3,25 @@
 import functools
 import math
 import numbers
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.core.alike import compute_alike
+from jaxdescent.core.alike import Unfolded, compute_alike
 from jaxdescent.core.flat import Flat, arguments_read, flatten
 from jaxdescent.core.rows import flattened_column
+from jaxdescent.core.state import Leaves
 from jaxdescent.core.traced import Traced, trace
 from jaxdescent.trace.job import Job
+from jaxdescent.trace.optimizers import Factory, trace_optimizer
+
+MOST_PROBES = 16  # values of a setting that are traced as plain numbers too
+_ROUNDING = {"floor", "ceil", "round"}
+_MOVES = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
 
 # How large a result can be, from how large its integer operands can.
 _BOUNDS: dict[str, Any] = {"add": sum, "sub": sum, "mul": math.prod} | dict.fromkeys(
@@ -97,19 +105,72 @@ def functions_of(job: Job, in_evaluation: bool) -> list[Traced]:
     return [measure]
 
 
-def _undifferentiated(job: Job) -> list[Traced]:
-    """A gradient keeps a traced number for its way back, and so would always differ."""
-    rows = job.data.shapes(job.timeline.batching.size or job.data.count)
-    loss = trace(job.objective.train, job.first_start, rows, job.objective.key_shape)
-    return [loss if f is job.program.gradient else f for f in _taking_points(job)]
+def _rounds_a_result(function: Traced, place: int) -> bool:
+    """Whether it rounds arithmetic on a setting, as in `arange(n) < share * n`.
+
+    Python would do that arithmetic in float64, and could land on the other side.
+    """
+    flat = Unfolded(function, {})
+    own, computed = {flat.arguments[place]}, set[int]()
+    exact = set(flat.constants)  # or whole numbers
+    for eqn, inputs, outputs in flat.operations:
+        name, is_computed = eqn.primitive.name, not computed.isdisjoint(inputs)
+        is_float = [jnp.issubdtype(flat.types[n].dtype, jnp.floating) for n in (*inputs, *outputs)]
+        if own.intersection(inputs) and own.issuperset(set(inputs) - exact):
+            rounds = is_computed and (name in _ROUNDING or not is_float[-1])
+            if is_float[0] and (rounds or name == "rem"):
+                return True
+            own.update(outputs)
+            computed.update(outputs if is_computed or (is_float[-1] and name not in _MOVES) else ())
+        elif exact.issuperset(inputs) or (name == "convert_element_type" and not is_float[0]):
+            exact.update(outputs)
+    return False
 
 
-def gives_the_same(job: Job, plain: Job) -> bool:
-    """Whether the job computes what the other does, which has its traced settings as numbers."""
-    values = plain.objective.axes.fixed
-    known = {_place(job, name): values[name] for name in job.objective.axes.traced}
-    pairs = zip(_undifferentiated(job), _undifferentiated(plain), strict=True)
-    return all(compute_alike(ours, known, theirs, {}) for ours, theirs in pairs)
+def _undifferentiated(job: Job, factory: Factory | None, plain: Mapping[str, Any]) -> list[Traced]:
+    """The caller's code. A gradient keeps a traced number for its way back, and would differ."""
+    axes, point, key = job.objective.axes, job.first_start, job.objective.key_shape
+    objective = replace(job.objective, axes=replace(axes, fixed={**axes.fixed, **plain}))
+
+    def rows_of(function: Traced) -> Leaves:
+        shapes = function.codes[0].shapes[len(jax.tree.leaves(point)) :]
+        return job.data.shapes(shapes[0][0]) if job.data.count else []
+
+    batch, measure = rows_of(job.program.gradient), job.program.on_validation or job.program.on_data
+    scoring = functools.partial(objective.measure, metrics=True)
+    found = [
+        trace(objective.train, point, batch, key),
+        trace(scoring, point, rows_of(measure.traced), key),
+    ]
+    return found + (
+        [*trace_optimizer(factory, objective, point, None, [(batch, key)])[:2]] if factory else []
+    )
+
+
+def _telling(values: list[Any]) -> list[Any]:
+    """All of them, or of many: the ends, each type, and the roundest, which code singles out."""
+    kinds = {type(value): value for value in values}.values()
+    chosen = [min(values), max(values), *kinds, *sorted(values, key=lambda x: len(f"{x:g}"))]
+    return list({repr(value): value for value in chosen}.values())[:MOST_PROBES]
+
+
+def traces_faithfully(job: Job, factory: Factory, columns: Mapping[str, list[Any]]) -> bool:
+    """Whether the job computes what it would with these settings as plain numbers."""
+    own = factory if factory.axes & columns.keys() else None
+    functions = _undifferentiated(job, own, {})
+    if any(_rounds_a_result(f, _place(job, name)) for f in functions[:2] for name in columns):
+        return False
+    probes = {name: _telling(values) for name, values in columns.items()}
+    for turn in range(max(map(len, probes.values()))):
+        plain = {name: values[turn % len(values)] for name, values in probes.items()}
+        known = {_place(job, name): value for name, value in plain.items()}
+        try:
+            pairs = zip(functions, _undifferentiated(job, own, plain), strict=True)
+        except (TypeError, AttributeError, ZeroDivisionError):  # it wants arrays, then
+            continue
+        if not all(compute_alike(ours, known, theirs, known) for ours, theirs in pairs):
+            return False
+    return True
 
 
 def reads_traced(job: Job, name: str, in_evaluation: bool) -> bool:

@@ -6,14 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
-from cachetools import LRUCache
 
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.traced import shape_of
 
 T = TypeVar("T")
 MOST_PROGRAMS = 128
-PROGRAMS: LRUCache[Hashable, Any] = LRUCache(MOST_PROGRAMS)
+PROGRAMS: dict[Hashable, Any] = {}  # in the order of their last use
 _pending: set[Future[Any]] = set()
 _compilers = ThreadPoolExecutor(4, "jaxdescent-compile")
 _lock = threading.Lock()
@@ -25,15 +24,17 @@ def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
     # The structure's text holds the digest of each traced function, without keeping it alive.
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
     key = what, str(tree), shapes, jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    with _lock:
-        found = PROGRAMS.get(key)
+    found = PROGRAMS.get(key)
     if found is None:
         try:
             found = build()
         except UnsupportedError as error:  # finding that out again would cost as much
             found = UnsupportedError(*error.args)
-        with _lock:
-            PROGRAMS[key] = found
+    with _lock:
+        PROGRAMS.pop(key, None)
+        PROGRAMS[key] = found
+        if len(PROGRAMS) > MOST_PROGRAMS:
+            del PROGRAMS[next(iter(PROGRAMS))]
     if isinstance(found, UnsupportedError):
         raise UnsupportedError(*found.args)
     return found

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxdescent.core.clock import Clock
+from jaxdescent.core.flat import drifting_state
 from jaxdescent.core.program import Program, TileInputs
 from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Leaves, Point, Ranking
@@ -56,6 +57,12 @@ class Job:
     def loss_count(self) -> int:
         """How many of the scores are losses: they come before the metrics."""
         return 1 if self.program.on_validation is None else 2
+
+    @property
+    def ending(self) -> tuple[np.ndarray, int, Ranking, list[bool]]:
+        """The last arguments of `core.ending.finish`."""
+        drifting = drifting_state(self.program.gradient, *map(len, self.starts))
+        return self.timeline.history_steps, self.loss_count, self.ranking, drifting
 
     @property
     def score_counts(self) -> tuple[int, int]:

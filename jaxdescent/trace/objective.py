@@ -67,7 +67,7 @@ class Axes:
 
     def values(self, hyper: Leaves) -> dict[str, Any]:
         pairs = zip(self.traced, hyper[1:], strict=True)
-        return {**self.fixed, **{n: x.astype(int) if n in self.integers else x for n, x in pairs}}
+        return {**{n: x.astype(int) if n in self.integers else x for n, x in pairs}, **self.fixed}
 
 
 @dataclass(frozen=True)

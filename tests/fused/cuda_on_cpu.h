@@ -19,6 +19,29 @@ struct Index { unsigned x; };
 static thread_local Index threadIdx, blockIdx;
 static pthread_barrier_t barrier;
 static void __syncthreads() { pthread_barrier_wait(&barrier); }
+static pthread_barrier_t warp_barriers[32];
+static void __syncwarp() { pthread_barrier_wait(&warp_barriers[threadIdx.x / 32]); }
+
+template <class T> static T __shfl_xor_sync(unsigned, T value, int mask) {
+  static T held[1024];
+  held[threadIdx.x] = value;
+  __syncwarp();
+  const T other = held[threadIdx.x ^ mask];
+  __syncwarp();
+  return other;
+}
+
+// A fetch may land at any time until it is waited for, so it spoils its place and lands last.
+static thread_local std::vector<std::pair<void*, const void*>> fetches;
+static void fetch(void* to, const void* from) {
+  *static_cast<unsigned*>(to) = ~0u;
+  fetches.emplace_back(to, from);
+}
+static void wait_for_fetches() {
+  for (auto [to, from] : fetches) *static_cast<unsigned*>(to) = *static_cast<const unsigned*>(from);
+  fetches.clear();
+}
+
 alignas(16) unsigned char shared[256 * 1024];
 
 #include KERNEL
@@ -49,6 +72,7 @@ int main(int count, char** arguments) {
     buffers.push_back(bytes.data());
   }
   pthread_barrier_init(&barrier, nullptr, threads);
+  for (pthread_barrier_t& warp : warp_barriers) pthread_barrier_init(&warp, nullptr, 32);
   for (unsigned block = 0; block < blocks; ++block) {
     memset(shared, 0xff, sizeof shared);  // NaN, so that reading what was never written shows
     std::vector<std::thread> team;

@@ -1,29 +1,35 @@
 """The CUDA emitter, proved as far as it can be without a GPU, and on one if there is one."""
 
+import functools
 import os
 import shutil
 import subprocess
 import types
-from dataclasses import replace
 from pathlib import Path
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxdescent as jd
 from jaxdescent.backends import nvidia
-from jaxdescent.backends.gpu import GpuEngine, shared_memory_limit
+from jaxdescent.backends.gpu import GpuEngine, card_of
 from jaxdescent.compiler.cuda import emit_cuda
 from jaxdescent.compiler.pipeline import routine_of
-from jaxdescent.runtime import choice, loop, plan, wave
+from jaxdescent.runtime import choice, wave
+from jaxdescent.runtime.machine import Machine
 from jaxdescent.trace.cache import PROGRAMS as COMPILED
-from tests.common import cpu_only, line_loss, regression
+from tests.common import cpu_only, line_loss, regression, sweep_q
 from tests.fused import test_engine
 from tests.fused.programs import PROGRAMS, assert_matches_xla
 
 ON_GPU = jax.default_backend() == "gpu"
+
+
+def card(capability):
+    return types.SimpleNamespace(compute_capability=capability, core_count=108)
 
 
 def need(present, what):
@@ -37,13 +43,13 @@ def assert_compiles_without_spills(source):
     except (ValueError, RuntimeError):
         need(False, "NVRTC, from the dev extra")
     for capability in ("8.0", "9.0"):
-        binary = nvidia.compile_cuda(source, capability)
+        binary = nvidia.compile_cuda(source, capability, "--no-cache")
         assert (
             binary.cubin.startswith(b"\x7fELF")
             and binary.registers > 0
             and binary.spilled_bytes == 0
         )
-        assert source.shared_bytes <= shared_memory_limit(capability)
+        assert source.shared_bytes <= card_of(card(capability)).shared_bytes
 
 
 def under_thread_sanitizer(source, folder):
@@ -114,7 +120,7 @@ def run(name, threads, shared_bytes):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_in_a_block(name, sources):
-    run(name, 32, 2**13)
+    run(name, 64, 2**13)
     assert_compiles_without_spills(*sources)
 
 
@@ -124,10 +130,12 @@ def test_program_in_one_thread(name, sources):
 
 
 @cpu_only
-def test_the_sanitizer_catches_a_missing_barrier(tmp_path):
+@pytest.mark.parametrize("wait", ["__syncthreads();", "__syncwarp();"])
+def test_the_sanitizer_catches_a_missing_barrier(wait, tmp_path):
     x = np.ones((8, 8), np.float32)
-    source = emit_cuda(routine_of(lambda x, y: x @ y @ x, x, x)[0], 32, 2**13)
-    broken = source._replace(text=source.text.replace("__syncthreads();", "", 1))
+    source = emit_cuda(routine_of(lambda x, y: x @ (jnp.tanh(x @ y) @ x), x, x)[0], 64, 2**13)
+    assert source.text.count(wait)
+    broken = source._replace(text=source.text.replace(wait, ""))
     with pytest.raises(AssertionError, match="data race"):
         under_thread_sanitizer(broken, tmp_path / "broken")(
             None, 1, [np.zeros(16, "uint8"), x, x, x.copy()]
@@ -136,18 +144,10 @@ def test_the_sanitizer_catches_a_missing_barrier(tmp_path):
 
 @pytest.fixture
 def as_if_on_an_a100(monkeypatch):
-    def choose(job, machine, asked):
-        xla = choice.xla_engine(job, machine._replace(cores=1))
-        card = types.SimpleNamespace(compute_capability="8.0")
-        if asked == "xla":
-            return xla, ""
-        engine = choice._gpu_engine(job, type(xla)((card,), xla.width, 0, 0))
-        return GpuEngine(
-            xla.devices, xla.width, 0, 1e-7, (), engine.threads, engine.shared_bytes
-        ), ""
-
+    """The CPU is planned for as a GPU is."""
     if not ON_GPU:
-        monkeypatch.setattr(loop, "choose_engine", choose)
+        monkeypatch.setattr(Machine, "is_cpu", False)
+        monkeypatch.setattr(choice, "card_of", lambda _: card_of(card("8.0")))
 
 
 NETWORK = test_engine.loss, test_engine.PARAMS, test_engine.DATA
@@ -178,6 +178,8 @@ def test_a_whole_sweep(problem, options, has_block, sources, as_if_on_an_a100):
             rtol=1e-4,
             atol=1e-6,
         )
+    assert len(sources) == 2, "one kernel trains all the rates and seeds, and one scores them"
+    assert ("fetch(&" in sources[0].text) == has_block
     for source in sources:
         assert (source.threads > 1) == has_block
         assert_compiles_without_spills(source)
@@ -188,33 +190,73 @@ def test_what_does_not_fit_in_shared_memory_is_refused(as_if_on_an_a100):
         jd.sweep(lambda w: w @ w, np.ones(10**5), learning_rates=[1, 2], steps=1, engine="fused")
 
 
+@pytest.mark.parametrize("failing", ["load", "launch"])
+def test_a_failure_of_the_driver_sends_the_job_to_xla(failing, as_if_on_an_a100, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDA_ERROR_UNKNOWN")
+
+    monkeypatch.setattr(choice, "FUSED_ON_GPU", True)
+    monkeypatch.setattr(nvidia, "load", fail if failing == "load" else lambda *_: fail)
+    COMPILED.clear()
+    result = sweep_q([0.5, 1], steps=2)
+    assert result.engine == "xla" and "CUDA_ERROR_UNKNOWN" in result.engine_reason
+    assert result.loss.ravel().tolist() == [1 / 32, 0]
+    with pytest.raises(ValueError, match="CUDA_ERROR_UNKNOWN"):
+        sweep_q([0.5, 1], steps=2, engine="fused")
+    COMPILED.clear()
+
+
 @pytest.mark.parametrize(
-    "options", [{"epochs": 4}, {"epochs": 300, "tol": 1e-9}, {"steps": 2000, "batch_size": None}]
+    "options",
+    [
+        {"epochs": 300, "tol": 1e-3, "seeds": 2},
+        {"steps": 1000, "eval_every": 7, "prune": True},
+        {"steps": 2000, "batch_size": None},
+    ],
 )
-@pytest.mark.parametrize("unroll", [1, 4])
-def test_the_xla_path_of_a_gpu_fixes_its_counts_and_reads_one_chunk_late(
-    options, unroll, monkeypatch
+def test_a_gpu_compiles_one_training_program_and_ends_each_run_as_the_cpu_does(
+    options, monkeypatch, request
 ):
     params, data = regression()
-    options = {
-        "batch_size": 5,
-        "learning_rates": [1e-3, 1e-2],
-        "validation": data,
-        "engine": "xla",
-    } | options
-    expected, forms, advance = jd.sweep(line_loss, params, data, **options), [], wave.Waves._advance
+    call = {"batch_size": 5, "learning_rates": [1e-3, 1e-2, 3], "validation": data} | options
+    call |= {"optimizer": "sgd", "engine": "xla"}
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected, kernels, advance = (
+            jd.sweep(line_loss, params, data, **call),
+            set(),
+            wave.Waves._advance,
+        )
 
-    def spying(self, tile, kernel, chunk, segments):
-        advance(self, tile, kernel, chunk, segments)
-        forms.append(chunk.result().form)
-        assert tile.unread is not None
+    def spying(self, tile, *args):
+        advance(self, tile, *args)
+        kernels.add(self.kernel)
+        assert tile.unread is not None, "the next chunk is queued before this one is read"
 
-    monkeypatch.setattr(
-        loop, "make_plan", lambda *a: replace(plan.make_plan(*a), on_accelerator=True)
-    )
-    monkeypatch.setattr(choice, "GPU_TUNING", choice.Tuning(unroll))
+    request.getfixturevalue("as_if_on_an_a100")
     monkeypatch.setattr(wave.Waves, "_advance", spying)
-    chex.assert_trees_all_close(
-        jd.sweep(line_loss, params, data, **options).outcome, expected.outcome, rtol=1e-4
+    result = jd.sweep(line_loss, params, data, **call)
+    assert len(kernels) == 1 and (result.status[2] == "diverged").all()
+    for name in ("status", "steps", "scores", "kept"):
+        ours, theirs = (getattr(r.outcome, name) for r in (result, expected))
+        jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=2e-3), ours, theirs)
+
+
+def test_pruning_saves_time_where_a_card_is_full(as_if_on_an_a100, monkeypatch):
+    work, advance = [], wave.Waves._advance
+
+    def counting(self, tile, chunk, segments):
+        work.append(self.engine.width * segments.full.sum())
+        advance(self, tile, chunk, segments)
+
+    monkeypatch.setattr(wave.Waves, "_advance", counting)
+    rates = np.geomspace(1e-4, 1e-2, 64)
+    jd.sweep(
+        lambda w: w @ w,
+        np.ones(2**19),
+        learning_rates=rates,
+        steps=16,
+        prune=True,
+        keep="best",
+        optimizer="sgd",
     )
-    assert all(len(form.known) == 6 for form in forms) and len(set(forms)) <= 3
+    assert sum(work) <= 0.5 * 64 * 16
