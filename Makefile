@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check h100
 
 demo: $(VENV)/has-demo
 	$(BIN)/jaxdescent sweep digits --plot demo.png
@@ -19,6 +19,12 @@ lint: $(VENV)/has-dev
 # It installs nothing: run it where JAX already sees a GPU.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu --json gpu-report.json
+
+# JAX's CUDA plugin stays apart, since it would complain at every start that there is no card.
+h100: $(VENV)/has-dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/h100 nvidia-cuda-nvcc nvidia-nvvm \
+		$$($(BIN)/python -c "from jax import __version__ as v; print(f'jax-cuda13-plugin=={v} jax-cuda13-pjrt=={v}')")
+	PYTHONPATH=$(VENV)/h100 $(BIN)/python -m benchmarks.gpu --compile-only $(if $(ONLY),--only $(ONLY))
 
 # ALSO adds to what is installed, as in: make test ALSO=jax==0.11.2
 $(VENV)/has-%: pyproject.toml

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxdescent as jd
+from jaxdescent.compiler import pipeline
 
 
 def _by_default(call):
@@ -21,6 +22,7 @@ def _by_default(call):
     return as_users_call_it
 
 
+pipeline.FAULTS_RAISE = True
 matplotlib.use("Agg")
 settings.register_profile(
     "seeded",

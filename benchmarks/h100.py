@@ -1,6 +1,6 @@
 """Compiles the workloads for an H100 with no card, and counts what would run: never a time.
 
-It needs the packages in `benchmarks/h100-requirements.txt`.
+`make h100` installs what it needs.
 """
 
 import dataclasses
@@ -75,14 +75,14 @@ def read_thunks(text):
         enclosing = [outer for outer in enclosing if outer[0] < depth]
         if kind == "kWhile":
             on_host += all(outer[1] != "kCommandBuffer" for outer in enclosing)
-        elif kind not in ("kCommandBuffer", "kSequential", "kConditional"):
+        elif kind not in ("kCommandBuffer", "kSequential", "kConditional") and "sort" not in line:
             body = tuple(outer[2] for outer in enclosing if outer[1] == "kWhile")
             kernels[body] = kernels.get(body, 0) + 1
         enclosing.append((depth, kind, number))
     if not kernels:
         raise ValueError("XLA's list of launches has a form that this does not know")
     most = max(count for body, count in kernels.items() if body)
-    return max((len(body), n) for body, n in kernels.items() if n > most / 5)[1], on_host
+    return max((len(body), n) for body, n in kernels.items() if n > most / 6)[1], on_host
 
 
 def launches(compile_with):

@@ -14,9 +14,13 @@ import numpy as np
 
 from jaxdescent.backends.base import Kernel, Work
 from jaxdescent.compiler.blocking import block_reductions
-from jaxdescent.compiler.llvm import ALIGNMENT, ARCHITECTURES, emit_llvm
+from jaxdescent.compiler.fusion import with_epilogues
+from jaxdescent.compiler.llvm import ALIGNMENT, ARCHITECTURES, AcrossLanes
+from jaxdescent.compiler.llvm_inside import InsideALane
 from jaxdescent.compiler.loops import Routine
 from jaxdescent.compiler.pipeline import failures_as_unsupported, routine_of
+from jaxdescent.compiler.vector_math import EXPANSIONS
+from jaxdescent.compiler.vectors import with_vectors
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.scan import alone
 from jaxdescent.trace.cache import cached, in_background
@@ -57,8 +61,14 @@ def optimized_module(
     """A function that gives the LLVM module and its target machine, and the arena's size."""
     if processor.architecture not in ARCHITECTURES:
         raise UnsupportedError(f"the processor {processor.triple}")
-    body = block_reductions(routine.body, processor.registers(pack))
-    text, arena_bytes = emit_llvm(routine._replace(body=body), pack, processor.architecture)
+    width = processor.vector_lanes // routine.float_words
+    if pack > 1:
+        body = block_reductions(routine.body, processor.registers(pack * routine.float_words))
+        emitter = AcrossLanes(routine._replace(body=body), pack)
+    else:
+        body = with_vectors(with_epilogues(routine.body, EXPANSIONS), width, processor.registers(1))
+        emitter = InsideALane(routine._replace(body=body), width)
+    text, arena_bytes = emitter.module(processor.architecture), emitter.arena_bytes
 
     def optimize() -> Any:
         target = llvm.Target.from_triple(processor.triple)
@@ -68,8 +78,8 @@ def optimized_module(
         module.verify()
         # Unrolling speeds up tiny models; for the rest it only doubles the time to compile.
         is_tiny = text.count("\n") < 3000
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2 if is_tiny or pack == 1 else 1)
-        tuning.loop_unrolling, tuning.loop_vectorization = is_tiny, True
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2 if is_tiny else 1)
+        tuning.loop_unrolling, tuning.loop_vectorization = is_tiny, False
         builder = llvm.create_pass_builder(machine, tuning)
         builder.getModulePassManager().run(module, builder)
         return module, machine

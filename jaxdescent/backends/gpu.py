@@ -38,21 +38,24 @@ class GpuEngine(XlaEngine):
 
     threads: int = 1  # of a lane
     shared_bytes: int = 0  # that a lane may use
+    blocks: int = 1  # on a multiprocessor at once
     name = "fused"
 
     def source(self, work: Work, lane: Any, inputs: Any) -> tuple[CudaSource, list[Any], Any]:
         """With the constants that it takes after the inputs, and the shapes of its results."""
         routine, results = routine_of(functools.partial(work, alone), lane, inputs)
         with failures_as_unsupported():
-            source = emit_cuda(routine, self.threads, self.shared_bytes)
+            source = emit_cuda(routine, self.threads, self.shared_bytes, self.blocks)
         return source, [buffer.contents for buffer in routine.constants], results
 
     def _on_one_device(self, work: Work, tile: Any, inputs: Any) -> Any:
         lanes = self.device_width
         lane = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tile)
         source, constants, results = self.source(work, lane, inputs)
-        with failures_as_unsupported():
+        try:
             launch = nvidia.load(source, self.devices)
+        except (RuntimeError, OSError) as error:
+            raise UnsupportedError(f"this program: loading it failed with {error!r}") from error
 
         def callback(context: Any, outputs: list[Any], *arguments: Any) -> None:
             launch(context, lanes, [outputs[0], *arguments, *outputs[1:]])

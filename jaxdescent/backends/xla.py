@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdescent.backends.base import Kernel, Work
+from jaxdescent.compiler.decompositions import FOR_GRAPHS
 from jaxdescent.core.scan import alone
 from jaxdescent.trace.cache import cached, compile_in_background
 
@@ -25,6 +26,7 @@ class XlaEngine:
     lane_seconds: float = field(compare=False)
     options: tuple[tuple[str, Any], ...] = ()
     in_turn: bool = field(default=False, kw_only=True)  # lanes take a step one after another
+    in_graphs: bool = field(default=False, kw_only=True)  # on a GPU
     name = "xla"
 
     @property
@@ -75,6 +77,7 @@ class XlaEngine:
                 function,
                 (tile, inputs),
                 dict(self.options),
+                FOR_GRAPHS if self.in_graphs else {},
                 in_shardings=(split, whole),
                 out_shardings=split,
                 donate_argnums=(0,) if hasattr(lane, "opt_state") else (),

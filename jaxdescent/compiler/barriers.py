@@ -11,9 +11,9 @@ from typing import Literal
 import numpy as np
 
 from jaxdescent.compiler.emitter import dense_strides, flat_index
-from jaxdescent.compiler.expressions import TRUE, Expr
+from jaxdescent.compiler.expressions import TRUE, Expr, variable
 from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, fill
-from jaxdescent.compiler.ranges import tabulate
+from jaxdescent.compiler.ranges import is_static, tabulate
 from jaxdescent.compiler.threads import (
     WARP,
     Shared,
@@ -63,13 +63,14 @@ def with_fetches_first(block: Block) -> Block:
 
 
 def _warps_at(nest: Shared, buffer: Buffer, index: tuple[Expr, ...], thread: Expr) -> np.ndarray:
-    place = flat_index(index, dense_strides(buffer))
+    # An index that depends on data may be anywhere along its axis.
+    known = (i if is_static(i) else variable(n) for i, n in zip(index, buffer.shape, strict=True))
+    place = flat_index(list(known), dense_strides(buffer))
     extents = {thread: nest.warps * WARP} | {v: v.extent for v in place.free - {thread}}
-    grids = np.ix_(*map(np.arange, extents.values()))
-    is_small = math.prod(extents.values()) <= MOST_TABULATED
-    places = tabulate(place, dict(zip(extents, grids, strict=True))) if is_small else None
-    if places is None:
+    if math.prod(extents.values()) > MOST_TABULATED:
         return np.full(buffer.size, 2**nest.warps - 1, np.uint32)
+    grids = np.ix_(*map(np.arange, extents.values()))
+    places = tabulate(place, dict(zip(extents, grids, strict=True)))
     warps = np.zeros(buffer.size, np.uint32)
     for warp, own in enumerate(np.split(places + 0 * grids[0], nest.warps)):
         warps[own] |= np.uint32(1 << warp)

@@ -58,10 +58,10 @@ def _best_factors(nest: Nest, registers: int) -> dict[Expr, int]:
     return min(choices, key=cost)
 
 
-def _footprint(axis: Expr, loads: list[Expr]) -> int:
+def _footprint(axis: Expr, loads: list[Expr], lanes: int = 8) -> int:
     """How much memory moves with this axis. A buffer that lanes share counts for little."""
     return sum(
-        math.prod(v.extent for v in load.free) * (8 if load.attribute.varying else 1)
+        math.prod(v.extent for v in load.free) * (lanes if load.attribute.varying else 1)
         for load in loads
         if axis in load.free
     )
@@ -100,7 +100,12 @@ def jammed(nest: Nest, order: list[Expr], factors: dict[Expr, int]) -> Nest:
             operator.and_, (new for _, new in choice if new is not TRUE), TRUE
         )
         for store in nest.rewritten(functools.partial(substitute, values=point)).stores:
-            stores.append(store if store.combiner == "set" else store._replace(when=is_new))
+            is_update = store.combiner != "set" or not nest.writes.isdisjoint(nest.reads)
+            stores.append(
+                store._replace(when=is_new & store.when)
+                if is_update and is_new is not TRUE
+                else store
+            )
     return Nest(tuple(turn for turn in turns if turn.op == "variable"), tuple(stores))
 
 
@@ -135,6 +140,18 @@ def _blocked(nest: Nest, registers: int) -> list[Nest]:
     return [opening, Nest(axes, adding.stores, len(axes))]
 
 
+def in_register_blocks(nest: Nest, registers: int) -> Nest:
+    """For a nest whose points are independent, and whose vectors have been laid out."""
+    if len(nest.reductions) != 1 or not nest.axes:
+        return nest
+    (reduction,), points = nest.reductions, math.prod(axis.extent for axis in nest.axes)
+    if points * math.prod(v.extent for v in reduction.attribute[1]) < 64:
+        return nest
+    loads = reduction_work(reduction)[0]
+    order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads, 1))
+    return jammed(nest, order, _best_factors(nest, registers))
+
+
 def block_reductions(body: Block, registers: int) -> Block:
     """`registers` is how many values the target can hold at once."""
 
@@ -147,8 +164,7 @@ def block_reductions(body: Block, registers: int) -> Block:
 
 def interleaved(nest: Nest, ways: int) -> Nest:
     """An elementwise nest, several points at a time, so that long chains of latency overlap."""
-    if nest.fills and not nest.reductions:
-        for factor, axis in itertools.product(range(ways, 1, -1), reversed(nest.axes)):
-            if axis.extent % factor == 0:
-                return jammed(nest, list(nest.axes), {axis: factor})
+    for factor, axis in itertools.product(range(ways, 1, -1), reversed(nest.axes)):
+        if axis.extent % factor == 0:
+            return jammed(nest, list(nest.axes), {axis: factor})
     return nest

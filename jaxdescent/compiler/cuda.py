@@ -25,7 +25,7 @@ from jaxdescent.core.errors import UnsupportedError
 LANES_IN_A_BLOCK = 32  # when each has one thread
 PRIVATE_ELEMENTS = 64  # a lone thread keeps a buffer up to this size in registers
 MOST_PARAMETERS = 500  # a launch takes 4 KB of them
-_TYPES = {"float32": "float", "bool": "bool"} | {
+_TYPES = {"float32": "float", "float64": "double", "bool": "bool"} | {
     f"{prefix}int{bits}": f"{sign} {name}"
     for prefix, sign in (("", "signed"), ("u", "unsigned"))
     for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
@@ -70,14 +70,16 @@ class CudaSource(NamedTuple):
         )
 
 
+def _suffix(dtype: str) -> str:
+    return "f" * (dtype == "float32")
+
+
 def _literal(expr: Expr) -> str:
     value = expr.attribute
+    if is_float(expr.dtype) and math.isfinite(value):
+        return f"({value.hex()}{_suffix(expr.dtype)})"
     if is_float(expr.dtype):
-        return (
-            f"({value.hex()}f)"
-            if math.isfinite(value)
-            else f"bits<float>({np.float32(value).view(np.uint32)}u)"
-        )
+        return f"({_TYPES[expr.dtype]})bits<float>({np.float32(value).view(np.uint32)}u)"
     return f"(({_TYPES[expr.dtype]}){int(value) % 2**64}ull)"
 
 
@@ -87,7 +89,11 @@ def _cast(dtype: str, sign: str, text: str) -> str:
 
 def _is_short(expr: Expr) -> bool:
     """Whether this is an index that 32 bits can hold. A GPU takes several steps over 64."""
-    return expr.dtype == INDEX and max(map(abs, bounds(expr))) < 2**31 - 1
+    return (
+        expr.dtype == INDEX
+        and expr.op != "bitcast_convert"
+        and max(map(abs, bounds(expr))) < 2**31 - 1
+    )
 
 
 def _is_barrier(statement: Nest | Loop) -> bool:
@@ -170,9 +176,16 @@ class _Cuda(Emitter[str]):
         if op == "load":
             return self._element(expr.attribute, expr.args)
         args = [self.value(arg) for arg in expr.args]
+        if (
+            not (_is_short(expr) or dtype == "bool") or op == "bitcast_convert"
+        ):  # it needs all 64 bits
+            args = [
+                _cast(INDEX, "", a) if _is_short(e) else a
+                for a, e in zip(args, expr.args, strict=True)
+            ]
         if op in FUNCTIONS or op == "abs" or (op == "remainder" and is_float(dtype)):
             name = FUNCTIONS.get(op) or ("fabs" if op == "abs" else "fmod")
-            return f"{name}f({', '.join(args)})"
+            return f"{name}{_suffix(dtype)}({', '.join(args)})"
         if op in _WRAPPING and not is_float(dtype):  # signed overflow is undefined in C
             if _is_short(expr) and all(map(_is_short, expr.args)):
                 return f" {_WRAPPING[op]} ".join(args)
@@ -280,7 +293,7 @@ class _Cuda(Emitter[str]):
             else:
                 self._nest(statement)
 
-    def source(self) -> CudaSource:
+    def source(self, blocks: int) -> CudaSource:
         self.block(self.body)
         parameters, moves = ["const long long lanes", "unsigned char* workspace"], []
         for buffer in self.routine.parameters:
@@ -293,9 +306,9 @@ class _Cuda(Emitter[str]):
         place = "const long long lane = blockIdx.x; const int thread = threadIdx.x;"
         if self.threads == 1:
             place = f"const long long lane = blockIdx.x * {LANES_IN_A_BLOCK}ll + threadIdx.x;"
-        bounds = f"__launch_bounds__({max(self.threads, LANES_IN_A_BLOCK)}, 1)"
+        limits = f"__launch_bounds__({max(self.threads, LANES_IN_A_BLOCK)}, {blocks})"
         lines = [
-            f'{_PRELUDE}extern "C" __global__ void {bounds} kernel({", ".join(parameters)}) {{',
+            f'{_PRELUDE}extern "C" __global__ void {limits} kernel({", ".join(parameters)}) {{',
             place,
             "if (lane >= lanes) return;",
             f"workspace += lane * {self.workspace_bytes};",
@@ -308,7 +321,8 @@ class _Cuda(Emitter[str]):
         return CudaSource("\n".join(lines), *sizes, _barriers_in_a_step(self.body))
 
 
-def emit_cuda(routine: Routine, threads: int, shared_limit: int) -> CudaSource:
+def emit_cuda(routine: Routine, threads: int, shared_limit: int, blocks: int = 1) -> CudaSource:
+    """`blocks` is how many should fit on a multiprocessor, which bounds their registers."""
     if len(routine.parameters) > MOST_PARAMETERS:
         raise UnsupportedError(f"a model of {len(routine.parameters)} arrays, on a GPU")
-    return _Cuda(routine, threads, shared_limit).source()
+    return _Cuda(routine, threads, shared_limit).source(blocks)

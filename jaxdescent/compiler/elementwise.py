@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxdescent.compiler.expressions import Expr, apply, is_float
 
-# Each emitter provides these for float32. The values are their names in C, without the "f".
+# Each emitter provides these for floats. The values are their names in C, for float64.
 FUNCTIONS = {
     "exponential": "exp",
     "exponential_minus_one": "expm1",
@@ -38,7 +38,6 @@ FUNCTIONS = {
         "atanh",
         "erf",
         "erfc",
-        "lgamma",
         "log2",
         "fma",
     ]

@@ -148,6 +148,8 @@ def apply(op: str, *args: Expr) -> Expr:
             return first
     if (op == "add" and first is ZERO) or (op == "and" and first is TRUE):
         return last
+    if op == "and" and last is TRUE:
+        return first
     return make(op, "bool" if op in COMPARISONS else first.dtype, args)
 
 

@@ -6,6 +6,7 @@ that fills such buffers can move down, and they touch no other.
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeGuard
 
@@ -21,7 +22,6 @@ from jaxdescent.compiler.loops import (
     nests,
     statements,
 )
-from jaxdescent.core.errors import UnsupportedError
 
 DEEPEST = 48  # of an expression: the emitters recurse
 
@@ -31,8 +31,6 @@ def mark_varying(body: Block) -> None:
     stores = [store for nest in nests(body) for store in nest.stores]
     while stores != (rest := [s for s in stores if not _spreads(s)]):
         stores = rest
-    if any(isinstance(s, Loop) and s.flag.varying for s in statements(body)):
-        raise UnsupportedError("while with a condition that differs between runs")
 
 
 def _spreads(store: Store) -> bool:
@@ -113,10 +111,11 @@ def inline(body: Block) -> Block:
     return map_blocks(inline_block, body)
 
 
-def with_epilogues(body: Block) -> Block:
+def with_epilogues(body: Block, too_long: Collection[str] = ()) -> Block:
     """Compute a reduction in the elementwise nest that reads it, so that it is never stored.
 
-    This runs after `reuse`, so it must see that nothing on the way changes what is summed.
+    This runs after `reuse`, so it must see that nothing on the way changes what is summed. A nest
+    with one of the operations `too_long` stays apart.
     """
     once, readers = _written_once(body), _readers(body)
 
@@ -128,6 +127,8 @@ def with_epilogues(body: Block) -> Block:
                 continue
             reader, load = readers[buffer][0]
             if reader not in result or reader.reductions or not reader.fills:
+                continue
+            if any(part.op in too_long and part.free for part in walk(reader.exprs)):
                 continue
             start, end = result.index(nest), result.index(reader)
             is_unchanged = not any(s.writes & nest.reads for s in result[start : end + 1])

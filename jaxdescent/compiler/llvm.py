@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdescent.compiler.blocking import interleaved
 from jaxdescent.compiler.elementwise import FUNCTIONS
-from jaxdescent.compiler.emitter import Emitter, dense_strides, flat_index, simplified
+from jaxdescent.compiler.emitter import Emitter, flat_index, simplified
 from jaxdescent.compiler.expressions import (
     COMPARISONS,
     TRUE,
@@ -21,6 +21,7 @@ from jaxdescent.compiler.expressions import (
 from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine, Store, is_varying
 from jaxdescent.compiler.reuse import allocate
 from jaxdescent.compiler.vector_math import EXPANSIONS, expand
+from jaxdescent.core.errors import UnsupportedError
 
 ALIGNMENT = 64
 # For floats, signed integers and unsigned ones.
@@ -75,7 +76,7 @@ def _scalar_type(dtype: str) -> str:
     return {"float32": "float", "float64": "double"}.get(dtype, f"i{_bits(dtype)}")
 
 
-def _stored_dtype(buffer: Buffer) -> str:
+def stored_dtype(buffer: Buffer) -> str:
     if buffer.dtype != "bool":
         return buffer.dtype
     return "int32" if buffer.role == "scratch" else "uint8"  # a mask as wide as a float is fastest
@@ -104,7 +105,7 @@ class Value(NamedTuple):
     is_vector: bool
 
 
-class _Llvm(Emitter[Value]):
+class AcrossLanes(Emitter[Value]):
     def __init__(self, routine: Routine, width: int):
         super().__init__()
         self.width, self.routine = width, routine
@@ -114,22 +115,29 @@ class _Llvm(Emitter[Value]):
         self.offsets, self.arena_bytes = allocate(routine.body, self._scratch_bytes)
 
     def _element_bytes(self, buffer: Buffer) -> int:
-        return np.dtype(_stored_dtype(buffer)).itemsize * (self.width if buffer.varying else 1)
+        return np.dtype(stored_dtype(buffer)).itemsize * (
+            self.width if self._is_vector(buffer) else 1
+        )
+
+    def _extents(self, buffer: Buffer) -> tuple[list[int], list[int]]:
+        """Its axes from the outermost in, and the room that each takes."""
+        return list(range(len(buffer.shape))), list(buffer.shape)
 
     def _strides(self, buffer: Buffer) -> list[int]:
-        strides = dense_strides(buffer)
-        if buffer.role == "scratch":
-            element = self._element_bytes(buffer)
-            for axis in reversed(range(1, len(strides))):
-                stride = strides[axis] * buffer.shape[axis]
-                # Rows a power of two apart would all fall into the same few sets of the cache.
-                strides[axis - 1] = stride + (stride * element % 512 == 0) * max(1, 64 // element)
+        (order, extents), element = self._extents(buffer), self._element_bytes(buffer)
+        strides, stride = [0] * len(order), 1
+        for axis in reversed(order):
+            strides[axis], stride = stride, stride * extents[axis]
+            # Rows a power of two apart would all fall into the same few sets of the cache.
+            if buffer.role == "scratch" and stride * element % 512 == 0:
+                stride += max(1, 64 // element)
         return strides
 
     def _scratch_bytes(self, buffer: Buffer) -> int:
         if not buffer.shape:
             return 0  # lives in a register
-        size = self._strides(buffer)[0] * buffer.shape[0] * self._element_bytes(buffer)
+        (outermost, *_), extents = self._extents(buffer)
+        size = self._strides(buffer)[outermost] * extents[outermost] * self._element_bytes(buffer)
         return -(-size // ALIGNMENT) * ALIGNMENT
 
     def type(self, dtype: str, is_vector: bool) -> str:
@@ -177,9 +185,10 @@ class _Llvm(Emitter[Value]):
         )
 
     def c_library(self, name: str, *args: Value) -> Value:
+        name += "f" * (args[0].dtype == "float32")
         if not any(arg.is_vector for arg in args):
-            return self.call(f"{name}f", *args)
-        return self.by_lane(lambda n: self.call(f"{name}f", *(self.lane(arg, n) for arg in args)))
+            return self.call(name, *args)
+        return self.by_lane(lambda n: self.call(name, *(self.lane(arg, n) for arg in args)))
 
     def convert(self, value: Value, dtype: str, how: str | None = None) -> Value:
         if dtype == value.dtype:
@@ -188,7 +197,7 @@ class _Llvm(Emitter[Value]):
         return self.emit(f"{how} {self.typed(value)} to {target}", dtype, value.is_vector)
 
     def _is_vector(self, buffer: Buffer) -> bool:
-        return buffer.varying and self.width > 1
+        return buffer.varying
 
     def _pointer(self, buffer: Buffer) -> str:
         if buffer not in self.pointers:
@@ -198,12 +207,12 @@ class _Llvm(Emitter[Value]):
                     f"{name} = getelementptr i8, ptr %arena, i64 {self.offsets[buffer]}"
                 )
             else:
-                kind = self.type(_stored_dtype(buffer), self._is_vector(buffer))
+                kind = self.type(stored_dtype(buffer), self._is_vector(buffer))
                 self.entry.append(f"{name} = alloca {kind}")
         return self.pointers[buffer]
 
     def _address(self, buffer: Buffer, offset: Value, lane: int | None = None) -> str:
-        dtype, is_vector = _stored_dtype(buffer), self._is_vector(buffer)
+        dtype, is_vector = stored_dtype(buffer), self._is_vector(buffer)
         address, kind = self._pointer(buffer), self.type(dtype, is_vector)
         if offset.name != "0":
             address = self.emit(
@@ -218,19 +227,28 @@ class _Llvm(Emitter[Value]):
     def _load(self, buffer: Buffer, offset: Value, lane: int | None = None) -> Value:
         if offset.is_vector:
             return self.by_lane(lambda n: self._load(buffer, self.lane(offset, n), n))
-        dtype, is_vector = _stored_dtype(buffer), self._is_vector(buffer) and lane is None
+        dtype, is_vector = stored_dtype(buffer), self._is_vector(buffer) and lane is None
         kind = self.type(dtype, is_vector)
         value = self.emit(f"load {kind}, {self._address(buffer, offset, lane)}", dtype, is_vector)
+        return self._as_held(buffer, value)
+
+    def _as_held(self, buffer: Buffer, value: Value) -> Value:
         if buffer.dtype != "bool":
             return value
         test = "slt" if buffer.role == "scratch" else "ne"
-        return self.emit(f"icmp {test} {self.typed(value)}, zeroinitializer", "bool", is_vector)
+        return self.emit(
+            f"icmp {test} {self.typed(value)}, zeroinitializer", "bool", value.is_vector
+        )
+
+    def _as_stored(self, buffer: Buffer, value: Value) -> Value:
+        return self.convert(
+            value, stored_dtype(buffer), "sext" if buffer.role == "scratch" else "zext"
+        )
 
     def _write(self, buffer: Buffer, offset: Value, value: Value, lane: int | None = None) -> None:
-        value = self.convert(
-            value, _stored_dtype(buffer), "sext" if buffer.role == "scratch" else "zext"
+        value = self.spread(
+            self._as_stored(buffer, value), self._is_vector(buffer) and lane is None
         )
-        value = self.spread(value, self._is_vector(buffer) and lane is None)
         self.lines.append(f"store {self.typed(value)}, {self._address(buffer, offset, lane)}")
 
     def _given(self, value: Value) -> Expr:
@@ -329,12 +347,20 @@ class _Llvm(Emitter[Value]):
             accumulator.attribute, self._offset(accumulator.attribute, ()), self.value(value)
         )
 
+    def store_all(self, stores: tuple[Store, ...]) -> None:
+        ready = [
+            (s, self._offset(s.buffer, s.at), self.value(s.value), self.value(s.when))
+            for s in stores
+        ]
+        for store, offset, value, when in ready:
+            self._store(store, offset, value, when)
+
     def _nest(self, nest: Nest) -> None:
         is_deep = nest.axes and any(
             part.op in EXPANSIONS and part.free for part in walk(nest.exprs)
         )
         nest = nest.rewritten(rewriter(expand, lambda part: part.depth > 0))
-        if is_deep and not nest.reductions and len(list(walk(nest.exprs))) < 100:
+        if is_deep and nest.is_elementwise and len(list(walk(nest.exprs))) < 120:
             nest = interleaved(nest, 4)
 
         def stores() -> None:
@@ -342,12 +368,7 @@ class _Llvm(Emitter[Value]):
                 parts = walk(nest.exprs, lambda expr: expr not in self.known)
                 for part in sorted(parts, key=lambda expr: expr.depth):
                     self.value(part)
-            ready = [
-                (s, self._offset(s.buffer, s.at), self.value(s.value), self.value(s.when))
-                for s in nest.stores
-            ]
-            for store, offset, value, when in ready:
-                self._store(store, offset, value, when)
+            self.store_all(nest.stores)
 
         self.begin_nest(nest)
         self.loops(nest.axes, nest.exprs, stores)
@@ -357,6 +378,8 @@ class _Llvm(Emitter[Value]):
             if not isinstance(statement, Loop):
                 self._nest(statement)
                 continue
+            if self._is_vector(statement.flag):
+                raise UnsupportedError("while with a condition that differs between runs")
             label = f"while{self.fresh()}"
             self.lines += [f"br label %{label}", f"{label}:"]
             flag = self._load(statement.flag, Value("0", "int64", False))
@@ -368,6 +391,10 @@ class _Llvm(Emitter[Value]):
             self.lines += [f"br label %{label}", f"{label}.end:"]
 
     def module(self, architecture: str) -> str:
+        """The text of `void kernel(void **parameters, int64 packs, void *arena)`.
+
+        A varying parameter is laid out as (packs, *shape, lanes of a pack).
+        """
         self.block(self.routine.body)
         names = [self.pointers[buffer] for buffer in self.routine.parameters]
         addresses = []
@@ -397,15 +424,6 @@ class _Llvm(Emitter[Value]):
             "br i1 %more, label %each, label %done\ndone:",
             restore,
             "ret void\n}",
-            f'attributes #0 = {{ "min-legal-vector-width"="{32 * self.width}" }}',
+            f'attributes #0 = {{ "min-legal-vector-width"="{64 * self.width}" }}',
         ]
         return "\n".join(lines)
-
-
-def emit_llvm(routine: Routine, width: int, architecture: str) -> tuple[str, int]:
-    """The text of `void kernel(void **parameters, int64 packs, void *arena)`, and its arena's size.
-
-    A varying parameter is laid out as (packs, *shape, width).
-    """
-    emitter = _Llvm(routine, width)
-    return emitter.module(architecture), emitter.arena_bytes

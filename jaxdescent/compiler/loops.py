@@ -22,6 +22,11 @@ class Buffer:
     role: Literal["input", "output", "constant", "scratch"] = "scratch"
     varying: bool = False
     contents: Any = field(default=None, repr=False)  # of a constant
+    minor: int | None = None  # the axis whose elements lie side by side, if not the last
+
+    @property
+    def minor_axis(self) -> int:
+        return len(self.shape) - 1 if self.minor is None else self.minor
 
     @property
     def size(self) -> int:
@@ -93,6 +98,10 @@ class Nest:
             for s in self.stores
         )
 
+    @property
+    def is_elementwise(self) -> bool:
+        return not (self.serial or self.reductions) and all(s.combiner == "set" for s in self.stores)
+
     def rewritten(self, rewrite: Callable[[Expr], Expr]) -> "Nest":
         stores = (
             s._replace(at=tuple(map(rewrite, s.at)), value=rewrite(s.value), when=rewrite(s.when))
@@ -107,7 +116,7 @@ def fill(buffer: Buffer, value: Expr) -> Nest:
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """`while flag: body`. All lanes take the same number of turns."""
+    """`while flag: body`."""
 
     flag: Buffer
     body: list["Nest | Loop"]
@@ -133,6 +142,14 @@ class Routine(NamedTuple):
     @property
     def parameters(self) -> list[Buffer]:
         return self.inputs + self.constants + self.outputs
+
+    @property
+    def float_words(self) -> int:
+        """2 if most of what differs between lanes is float64, and otherwise 1."""
+        sizes = [
+            b.size * {"float64": 1, "float32": -1}.get(b.dtype, 0) for b in self.inputs if b.varying
+        ]
+        return 1 + (sum(sizes) > 0)
 
 
 def statements(block: Block) -> Iterator[Nest | Loop]:

@@ -240,12 +240,8 @@ class _Lowering:
 
     def _convolution(self, node: Node, image: Value, kernel: Value) -> Value:
         a, (source, weights) = node.attributes, node.operands
-        if (
-            a["feature_group_count"] != 1
-            or a["batch_group_count"] != 1
-            or any(a.get("window_reversal", ()))
-        ):
-            raise UnsupportedError("convolution with groups or a reversed window")
+        if any(a.get("window_reversal", ())):
+            raise UnsupportedError("convolution with a reversed window")
         spatial, ones = a["input_spatial_dimensions"], (1,) * len(source.shape)
         paddings = np.zeros((3, len(source.shape)), int)
         if "padding" in a:
@@ -262,9 +258,18 @@ class _Lowering:
 
         def at(index: Index) -> Expr:
             window = [variable(weights.shape[axis]) for axis in a["kernel_spatial_dimensions"]]
-            channel = variable(source.shape[a["input_feature_dimension"]])
+            channel = variable(weights.shape[a["kernel_input_feature_dimension"]])
             here = {a["input_batch_dimension"]: index[a["output_batch_dimension"]]}
             here[a["input_feature_dimension"]] = channel
+            # Each group of the result's features reads its own part of the channels or the batch.
+            feature = a["output_feature_dimension"]
+            for kind in ("feature", "batch"):
+                if (groups := a[f"{kind}_group_count"]) > 1:
+                    axis, group = (
+                        a[f"input_{kind}_dimension"],
+                        index[feature] / (node.shape[feature] // groups),
+                    )
+                    here[axis] = group * (source.shape[axis] // groups) + here[axis]
             for n, axis in enumerate(spatial):
                 stride, dilation = (
                     a.get(name, ones)[n] for name in ("window_strides", "rhs_dilation")

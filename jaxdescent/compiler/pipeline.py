@@ -7,11 +7,14 @@ from typing import Any
 import jax
 
 from jaxdescent.compiler import fusion, reuse
+from jaxdescent.compiler.decompositions import DECOMPOSITIONS
 from jaxdescent.compiler.loops import Routine
 from jaxdescent.compiler.lowering import lower
 from jaxdescent.compiler.stablehlo import read_module
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.trace.cache import lower_flat
+
+FAULTS_RAISE = False  # the tests set this, so that a fault cannot pass as a lack
 
 
 @contextmanager
@@ -22,6 +25,8 @@ def failures_as_unsupported() -> Iterator[None]:
     except UnsupportedError:
         raise
     except Exception as error:
+        if FAULTS_RAISE:
+            raise
         raise UnsupportedError(f"this program: compiling it failed with {error!r}") from error
 
 
@@ -34,7 +39,7 @@ def optimize(routine: Routine) -> Routine:
 
 def routine_of(function: Callable[[Any, Any], Any], lane: Any, inputs: Any) -> tuple[Routine, Any]:
     """The routine for `function(lane, inputs)`, and the shapes of its results."""
-    lowered, result_tree = lower_flat(function, (lane, inputs), keep_unused=True)
+    lowered, result_tree = lower_flat(function, (lane, inputs), DECOMPOSITIONS, keep_unused=True)
     with failures_as_unsupported():
         program = read_module(lowered.compiler_ir("stablehlo"))
         routine = optimize(lower(program, len(jax.tree.leaves(lane))))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdescent.compiler.expressions import Expr, is_float
+from jaxdescent.compiler.expressions import INDEX, Expr, is_float, walk
 
 _MONOTONE: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
@@ -55,13 +55,28 @@ def bounds(expr: Expr) -> tuple[float, float]:
     return (min(ends), max(ends)) if low <= min(ends) and max(ends) <= high else (low, high)
 
 
-def tabulate(expr: Expr, variables: Mapping[Expr, np.ndarray]) -> np.ndarray | None:
-    """An index at these values of its variables; None if it depends on data."""
-    if expr.op == "variable":
-        return variables[expr]
-    if expr.op == "constant":
-        return np.asarray(expr.attribute)
-    if expr.op not in _ON_ARRAYS or is_float(expr.dtype):
+def coefficient(index: Expr, axis: Expr) -> int | None:
+    """By how much the index grows with each step along the axis; None if that varies."""
+    if index is axis or axis not in index.free:
+        return int(index is axis)
+    if index.op not in ("add", "subtract", "multiply") or index.dtype != INDEX:
         return None
-    first, second = (tabulate(arg, variables) for arg in expr.args)
-    return None if first is None or second is None else _ON_ARRAYS[expr.op](first, second)
+    first, second = (coefficient(arg, axis) for arg in index.args)
+    if first is None or second is None:
+        return None
+    if index.op == "multiply":
+        return first * index.args[1].attribute if index.args[1].op == "constant" else None
+    return _MONOTONE[index.op](first, second)
+
+
+def is_static(index: Expr) -> bool:
+    """Whether it is plain arithmetic on loop variables."""
+    plain = {"variable", "constant", *_ON_ARRAYS}
+    return all(part.op in plain and part.dtype == INDEX for part in walk([index]))
+
+
+def tabulate(index: Expr, variables: Mapping[Expr, np.ndarray]) -> np.ndarray:
+    """A static index, at these values of its variables."""
+    if not index.args:
+        return variables[index] if index.op == "variable" else np.asarray(index.attribute)
+    return _ON_ARRAYS[index.op](*(tabulate(arg, variables) for arg in index.args))

@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jaxdescent.compiler.graph import Node, Region
 from jaxdescent.core.errors import UnsupportedError
 
-_DTYPES = {"f32": "float32", "i1": "bool"} | {
+_DTYPES = {"f32": "float32", "f64": "float64", "i1": "bool"} | {
     f"{short}{bits}": f"{long}{bits}"
     for short, long in (("i", "int"), ("ui", "uint"))
     for bits in (8, 16, 32, 64)
@@ -79,7 +79,7 @@ def _dense(attribute: Any) -> np.ndarray:
         raise UnsupportedError(f"the type {element} (in constant)")
     if attribute.is_splat:
         value = attribute.get_splat_value().value
-        wide = np.array(value % 2**64, np.uint64) if element != "f32" else np.array(value)
+        wide = np.array(value % 2**64, np.uint64) if element[0] != "f" else np.array(value)
         return np.broadcast_to(wide.astype(_DTYPES[element]), shape)
     values = list(attribute) if element == "i1" else attribute
     return np.array(values).astype(_DTYPES[element]).reshape(shape)

@@ -1,8 +1,9 @@
-"""float32 functions made of arithmetic alone, since LLVM would split its own into scalar calls.
+"""Functions made of arithmetic alone, since LLVM would split its own into scalar calls.
 
 NaN, infinities and signed zeros come out as in C. The bounds on their errors are in `ULP_BOUNDS`.
 """
 
+import decimal
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -55,19 +56,23 @@ def _two_to(n: Expr, dtype: str) -> Expr:
 
 
 def _with_sign_of(source: Expr, magnitude: Expr) -> Expr:
-    return (magnitude.bits_as("int32") | (source.bits_as("int32") & -(2**31))).bits_as("float32")
+    integer = _FORMATS[source.dtype][0]
+    sign = source.bits_as(integer) & np.iinfo(integer).min
+    return (magnitude.bits_as(integer) | sign).bits_as(source.dtype)
 
 
 def _exp_remainder(r: float) -> float:
     return sum(r**k / math.factorial(k + 2) for k in range(16))
 
 
-def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
-    """n and q such that exp(x) = 2**n * (1 + q)."""
+def _exp_parts(x: Expr, is_rough: bool = False) -> tuple[Expr, Expr]:
+    """n and q such that exp(x) = 2**n * (1 + q). A rough one need only serve float32."""
     whole, n = _nearest(x * (1 / math.log(2)))
     high = 355 / 512  # ln 2 in few bits, so that its product with n is exact
-    r = x - whole * high - whole * (math.log(2) - high)
-    remainder = _fit(_exp_remainder, -0.35, 0.35, 4 if x.dtype == "float32" else 8)
+    r = x - whole * high - whole * float(decimal.Decimal(2).ln() - decimal.Decimal(high))
+    remainder = [1 / math.factorial(k + 2) for k in range(12)]
+    if x.dtype == "float32" or is_rough:
+        remainder = _fit(_exp_remainder, -0.35, 0.35, 4 if x.dtype == "float32" else 8)
     return n, r * r * _polynomial(r, remainder) + r
 
 
@@ -77,8 +82,13 @@ def _scaled(x: Expr, n: Expr) -> Expr:
     return x * _two_to(half, x.dtype) * _two_to(n - half, x.dtype)
 
 
-def _exp(x: Expr) -> Expr:
-    n, q = _exp_parts(x.clip(-110, 110))
+def _reach(x: Expr) -> int:
+    """Beyond this, exp overflows or underflows."""
+    return 110 if x.dtype == "float32" else 750
+
+
+def _exp(x: Expr, is_rough: bool = False) -> Expr:
+    n, q = _exp_parts(x.clip(-_reach(x), _reach(x)), is_rough)
     return _scaled(q + 1, n)
 
 
@@ -89,14 +99,14 @@ def _moderate_expm1(x: Expr) -> Expr:
 
 
 def _expm1(x: Expr) -> Expr:
-    n, q = _exp_parts(x.clip(-20, 110))
+    n, q = _exp_parts(x.clip(-40, _reach(x)))
     scale = _two_to(n.apply("minimum", 64), x.dtype)
     result = (scale * q + (scale - 1)) * _two_to((n - 64).apply("maximum", 0), x.dtype)
-    return (abs(x) < 1e-10).where(x, result)
+    return (abs(x) < 1e-20).where(x, result)
 
 
 def _tanh(x: Expr) -> Expr:
-    grown = _moderate_expm1(abs(x).apply("minimum", 9.5) * 2)
+    grown = _moderate_expm1(abs(x).apply("minimum", 20) * 2)
     return _with_sign_of(x, grown / (grown + 2))
 
 
@@ -107,7 +117,7 @@ def _log(x: Expr) -> Expr:
     f = (x.bits_as(integer) - exponent.apply("shift_left", mantissa)).bits_as(x.dtype) - 1
     # log(1 + f) = 2 atanh(s), arranged so that the exact f is the leading term.
     s = f / (f + 2)
-    series = [2 / (2 * k + 3) for k in range(4 if x.dtype == "float32" else 8)]
+    series = [2 / (2 * k + 3) for k in range(4 if x.dtype == "float32" else 10)]
     result = f - s * (f - s * s * _polynomial(s * s, series))
     result = exponent.to("int32").to(x.dtype) * math.log(2) + result
     special = x.apply("EQ", 0).where(-math.inf, (x < 0).where(math.nan, x))
@@ -116,13 +126,13 @@ def _log(x: Expr) -> Expr:
 
 def _log1p(x: Expr) -> Expr:
     u = x + 1
-    lost = ((u > 0) & (u < 2.0**24)).where((x - (u - 1)) / u, 0)
+    lost = ((u > 0) & (u < 2.0**53)).where((x - (u - 1)) / u, 0)
     return u.apply("EQ", 1).where(x, _log(u) + lost)
 
 
 def _power(x: Expr, y: Expr) -> Expr:
     # In float64: Adam's 1 - b2**t magnifies the last bit a thousandfold.
-    size = _exp(y.to("float64") * _log(abs(x).to("float64"))).to("float32")
+    size = _exp(y.to("float64") * _log(abs(x).to("float64")), True).to("float32")
     is_whole = y.apply("floor").apply("EQ", y)
     is_odd = is_whole & (y * 0.5).apply("floor").apply("NE", y * 0.5)
     size = abs(x).apply("EQ", 1).where(1, size)
@@ -170,7 +180,11 @@ def _scaled_erfc(t: float) -> float:
 def _wide_erfc(size: Expr) -> Expr:
     x = size.apply("minimum", 10.4).to("float64")
     inverse = x.like(1) / (x + 2)
-    return _polynomial((x - 2) * inverse, _fit(_scaled_erfc, -1, 0.68, 13)) * inverse * _exp(-x * x)
+    return (
+        _polynomial((x - 2) * inverse, _fit(_scaled_erfc, -1, 0.68, 13))
+        * inverse
+        * _exp(-x * x, True)
+    )
 
 
 def _erfc(x: Expr) -> Expr:
@@ -202,5 +216,10 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
 }
 
 
+# For the others, float64 goes to the C library.
+IN_FLOAT64 = ("exponential", "exponential_minus_one", "log", "log_plus_one", "tanh")
+
+
 def expand(expr: Expr) -> Expr:
-    return EXPANSIONS[expr.op](*expr.args) if expr.op in EXPANSIONS else expr
+    is_known = expr.op in (EXPANSIONS if expr.dtype == "float32" else IN_FLOAT64)
+    return EXPANSIONS[expr.op](*expr.args) if is_known else expr

@@ -13,6 +13,7 @@ class Cost(NamedTuple):
     flops: int  # in matmuls and convolutions
     convolution_flops: int
     elements: int  # written by all operations
+    code: int  # operations as they are compiled: those of a loop count once
     peak_bytes: int  # of intermediate values alive at once
 
 
@@ -41,13 +42,14 @@ def _cost(jaxpr: core.Jaxpr) -> Cost:
     last_use = {id(v): i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars}
     last_use.update({id(v): len(jaxpr.eqns) for v in jaxpr.outvars})
     freed = [0] * (len(jaxpr.eqns) + 1)
-    operations = flops = convolutions = elements = alive = peak = 0
+    operations = code = flops = convolutions = elements = alive = peak = 0
     for position, eqn in enumerate(jaxpr.eqns):
         inner = [_cost(sub) for sub in core.jaxprs_in_params(eqn.params)]
         repeats = eqn.params.get("length", 1)
         is_convolution = eqn.primitive.name == "conv_general_dilated"
-        own = Cost(1, _flops(eqn), _flops(eqn) * is_convolution, sum(map(_size, eqn.outvars)), 0)
+        own = Cost(1, _flops(eqn), _flops(eqn) * is_convolution, sum(map(_size, eqn.outvars)), 1, 0)
         for part in inner or [own]:
+            code += part.code
             operations += repeats * part.operations
             flops += repeats * part.flops
             convolutions += repeats * part.convolution_flops
@@ -57,7 +59,7 @@ def _cost(jaxpr: core.Jaxpr) -> Cost:
             freed[last_use.get(id(variable), position)] += _bytes(variable)
         peak = max(peak, alive + max((part.peak_bytes for part in inner), default=0))
         alive -= freed[position]
-    return Cost(operations, flops, convolutions, elements, peak)
+    return Cost(operations, flops, convolutions, elements, code, peak)
 
 
 _FACTORIZATIONS = """

@@ -36,7 +36,11 @@ BRIEF_SECONDS = 0.05  # a job of few lanes that is this short cannot repay a sec
 _ONE_THREAD = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 # With WHILE among them, a GPU runs a whole chunk as one graph, and no loop waits for the host.
 COMMAND_BUFFERS = (
-    ("xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"),
+    (
+        "xla_gpu_enable_command_buffer",
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION,CONDITIONAL,WHILE",
+    ),
+    ("xla_disable_hlo_passes", "dynamic-slice-copy-fusion-async-wrapper"),  # a graph holds no such
     ("xla_gpu_graph_min_graph_size", 1),
 )
 # `benchmarks.gpu` times the alternatives to these two.
@@ -93,7 +97,13 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
     # calls at once can wait for ever. One matrix at a time needs no other thread.
     in_turn = machine.is_cpu and most_matrices(*job.program.functions) > 0
     return XlaEngine(
-        devices, width, 0 if in_turn else axis, seconds / len(devices), options, in_turn=in_turn
+        devices,
+        width,
+        0 if in_turn else axis,
+        seconds / len(devices),
+        options,
+        in_turn=in_turn,
+        in_graphs=not machine.is_cpu and bool(options),
     )
 
 
@@ -131,13 +141,17 @@ def gpu_engine(job: Job, machine: Machine) -> GpuEngine:
     threads = 1 if needed <= 512 else 128 if work < 2**16 else 256 if work < 2**19 else 512
     # Leave room for several blocks on a multiprocessor, if there are lanes for them.
     crowd = ceil_div(job.lanes, card.multiprocessors * len(devices))
-    shared_bytes = min(card.shared_bytes, max(2**14, needed * 2, card.shared_bytes // crowd))
-    blocks = min(card.shared_bytes // shared_bytes, 512 // threads) if threads > 1 else 512
-    at_once = card.multiprocessors * blocks
+    shared_bytes = min(
+        card.shared_bytes, max(2**14, needed * 2, card.shared_bytes // min(crowd, 4) - 1024)
+    )
+    blocks = min(card.shared_bytes // shared_bytes, 512 // threads, crowd) if threads > 1 else 1
+    at_once = card.multiprocessors * (blocks if threads > 1 else 512)
     widest = min(_lanes_that_fit(job, machine), machine.widest // len(devices))
     width = _even_width(job, min(widest, at_once) if _drops_lanes(job) else widest, 1, len(devices))
     seconds = (work / threads * 2e-9 + 1e-6) / min(width, at_once) / len(devices)
-    return GpuEngine(devices, width, 0, seconds, threads=threads, shared_bytes=shared_bytes)
+    return GpuEngine(
+        devices, width, 0, seconds, threads=threads, shared_bytes=shared_bytes, blocks=blocks
+    )
 
 
 def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxdescent.core.errors import UnsupportedError
+from jaxdescent.core.rewriting import Rules, applies, rewritten
 from jaxdescent.core.traced import shape_of
 
 T = TypeVar("T")
@@ -52,7 +53,9 @@ def wait_for_compilers() -> None:
     wait(_pending.copy())
 
 
-def lower_flat(function: Callable[..., Any], args: Any, **jit_options: Any) -> tuple[Any, Any]:
+def lower_flat(
+    function: Callable[..., Any], args: Any, rules: Rules, **jit_options: Any
+) -> tuple[Any, Any]:
     """Lower `function(*args)` over one flat list for each argument; also its result's structure."""
     trees = [jax.tree.structure(arg) for arg in args]
     result_tree = []
@@ -65,14 +68,24 @@ def lower_flat(function: Callable[..., Any], args: Any, **jit_options: Any) -> t
     lists = [jax.tree.leaves(arg) for arg in shape_of(args)]
     # The caller's code was traced under the caller's rules; ours is written for the usual ones.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return jax.jit(flat, **jit_options).lower(*lists), result_tree[0]
+        traced = jax.jit(flat, **jit_options).trace(*lists)
+        if rules and applies(rules, program := traced.jaxpr):
+            again = jax.jit(
+                lambda *parts: rewritten(program, jax.tree.leaves(parts), rules), **jit_options
+            )
+            traced = again.trace(*lists)
+        return traced.lower(), result_tree[0]
 
 
 def compile_in_background(
-    function: Callable[..., Any], args: Any, options: Any = None, **jit_options: Any
+    function: Callable[..., Any],
+    args: Any,
+    options: Any = None,
+    rules: Rules | None = None,
+    **jit_options: Any,
 ) -> Callable[..., Any]:
     """Start compiling `function` for the shapes of `args`. The first call waits for it."""
-    lowered, result_tree = lower_flat(function, args, **jit_options)
+    lowered, result_tree = lower_flat(function, args, rules or {}, **jit_options)
     executable = in_background(lowered.compile, options)
     return lambda *args: result_tree.unflatten(executable.result()(*map(jax.tree.leaves, args)))
 

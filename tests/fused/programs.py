@@ -230,6 +230,79 @@ def contractions(x, shared):
     )
 
 
+def draws(x, raw):
+    key, random = jax.random.wrap_key_data(raw), jax.random
+    return (
+        x * random.normal(key, x.shape) + random.truncated_normal(key, -2, 2, x.shape),
+        random.gumbel(key, x.shape) + random.laplace(key, x.shape),
+        random.categorical(key, x),
+        random.permutation(key, 9),
+        random.choice(key, 5, (3,), p=jax.nn.softmax(x[0])),
+    )
+
+
+def pooled(x, kernel):
+    grouped = lax.conv_general_dilated(
+        x, kernel * x[0, 0, 0, 0], (1, 1), "SAME", feature_group_count=2
+    )
+    halved = lax.reduce_window(grouped, -jnp.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+    tied = lax.reduce_window(
+        jnp.round(x) + x - lax.stop_gradient(x),
+        jnp.inf,
+        lax.min,
+        (1, 1, 3, 2),
+        (1, 1, 2, 1),
+        "SAME",
+    )
+    return jnp.append(halved, tied)
+
+
+def attended(x, w):
+    def cell(h, row):
+        h = jnp.tanh(h @ w / 3 + row)
+        return h, h
+
+    heads = jax.nn.standardize(lax.scan(cell, x[0], x)[1]).reshape(5, 2, 3)
+    return jax.nn.dot_product_attention(heads, heads, heads, is_causal=True)
+
+
+def ordered(x, odd):
+    def smooth(x, _):
+        running = jnp.cumsum(x, 0) + jnp.cumprod(x, 1) + lax.cummax(x, 1)
+        between = jnp.interp(x[0], jnp.linspace(-1, 1, 8), x[1])
+        return jnp.append(jnp.sort(x, 0) + running + between, lax.top_k(x, 3)[0])
+
+    y = jnp.append(odd, jnp.array([-0.0, 2.5])) * jnp.where(x[0, 0] > 99, 2, 1)
+    return (
+        with_gradient(smooth)(x, odd),
+        jnp.argsort(y),
+        lax.top_k(jnp.round(x), 4)[1],
+        jnp.lexsort(jnp.round(x)),
+    )
+
+
+def gammas(x, _):
+    positive = jnp.exp(2 * x)
+    values = [f(y) for f in (lax.lgamma, lax.digamma) for y in (positive, -2.5 + jnp.tanh(x) / 3)]
+    return values, jax.grad(lambda x: lax.lgamma(x).sum())(positive), lax.erf_inv(jnp.tanh(x))
+
+
+def factored(x, b):
+    def solves(x, b):
+        lower = jnp.linalg.cholesky(x @ x.T + 4 * jnp.eye(5))
+        right = lax.linalg.triangular_solve(lower, b.T, lower=True, unit_diagonal=True)
+        upper = jax.scipy.linalg.solve_triangular(lower.T, b)
+        return jax.scipy.linalg.cho_solve((lower, True), b) + upper + right.T / 9
+
+    return with_gradient(solves)(x, b), jnp.linalg.cholesky(x + x.T)
+
+
+def unbounded(x, _):
+    return lax.while_loop(
+        lambda c: (c[0] ** 2).sum() < 99, lambda c: (c[0] * 1.5, c[1] + 1), (x, 0)
+    )
+
+
 # name: (program, shape of a lane's x, what the lanes share)
 PROGRAMS = {
     "activations": (activations, (2, 6), ()),
@@ -245,16 +318,25 @@ PROGRAMS = {
     "random numbers": (noise, (3, 5), np.array([1, 2], np.uint32)),
     "convolution": (with_gradient(convolved), (3, 2, 2, 3), normal(2, 7, 5, 2)),
     "contractions": (with_gradient(contractions), (150, 7), (normal(13, 150), normal(3, 2, 5))),
+    "other random numbers": (draws, (3, 5), np.array([1, 2], np.uint32)),
+    "groups and pooling": (with_gradient(pooled), (2, 4, 5, 4), normal(6, 2, 2, 3) / 4),
+    "recurrence and attention": (with_gradient(attended), (5, 6), normal(6, 6)),
+    "order": (ordered, (3, 8), ODD),
+    "gamma functions": (gammas, (7,), ()),
+    "linear algebra": (factored, (5, 5), normal(5, 3)),
+    "a loop of its own length": (unbounded, (3, 5), ()),
 }
 
 
-def assert_matches_xla(results, program, lanes, shared):
+def assert_matches_xla(results, program, lanes, shared, scale=1):
     expected = jax.jit(jax.vmap(program, (0, None)))(lanes, shared)
     for (path, ours), theirs in zip(
         jax.tree.leaves_with_path(results), jax.tree.leaves(expected), strict=True
     ):
         assert ours.dtype == theirs.dtype
         if jnp.issubdtype(ours.dtype, jnp.floating):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=3e-5, err_msg=str(path))
+            np.testing.assert_allclose(
+                ours, theirs, rtol=1e-4 * scale, atol=3e-5 * scale, err_msg=str(path)
+            )
         else:
             np.testing.assert_array_equal(ours, theirs, err_msg=str(path))

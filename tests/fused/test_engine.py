@@ -67,7 +67,7 @@ def test_auto_says_what_it_chose_and_why():
 def test_an_unsupported_operation_goes_to_xla_or_is_named():
     call = {
         "loss": lambda w: jnp.sort(w)[0] ** 2,
-        "params": np.arange(1.0, 4),
+        "params": np.arange(1.0, 400),
         "learning_rates": RATES,
         "steps": 2,
     }

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from jaxdescent.backends.cpu import Processor, optimized_module
 from jaxdescent.compiler.pipeline import routine_of
+from jaxdescent.core.errors import UnsupportedError
 from tests.common import cpu_only
 from tests.fused.programs import ODD, PROGRAMS, assert_matches_xla, normal, with_gradient
 from tests.fused.running import run_fused
@@ -24,11 +25,31 @@ pytestmark = cpu_only
 def test_program(name, pack):
     program, shape, shared = PROGRAMS[name]
     lanes = np.random.default_rng(1).standard_normal((16, *shape), np.float32)
-    assert_matches_xla(run_fused(program, lanes, shared, pack), program, lanes, shared)
+    if name == "a loop of its own length" and pack > 1:
+        with pytest.raises(UnsupportedError, match="differs between runs"):
+            run_fused(program, lanes, shared, pack)
+    else:
+        assert_matches_xla(run_fused(program, lanes, shared, pack), program, lanes, shared)
+
+
+@pytest.mark.parametrize("pack", [1, 4])
+@pytest.mark.parametrize("name", ["losses", "functions", "gamma functions", "other random numbers"])
+def test_program_in_float64(name, pack):
+    program, shape, shared = PROGRAMS[name]
+    lanes = np.random.default_rng(1).standard_normal((4, *shape))
+    shared = shared.astype(float) if name == "losses" else shared
+    with jax.enable_x64():
+        results = run_fused(program, lanes, shared, pack)
+        assert_matches_xla(results, program, lanes, shared, 1e-8)
 
 
 def matrix(shared, rows, columns):
     return jnp.resize(shared, (rows, columns)) / rows**0.5
+
+
+def with_momentum(x, speed, turn):
+    speed = speed / 2 + turn @ jnp.sin(x) / 9
+    return x - speed, speed
 
 
 # Each takes two earlier values, a size and the shared numbers, and gives a new matrix.
@@ -54,13 +75,14 @@ OPERATIONS = [
     lambda a, b, n, s: jax.lax.fori_loop(
         0, 3, lambda i, c: c.at[i % len(c)].set(c.mean(0) + a[0]), a
     ),
+    lambda a, b, n, s: jax.lax.fori_loop(0, 2, lambda _, c: with_momentum(*c, matrix(s, len(a), len(a))), (a, a))[0],
 ]
-sizes = st.integers(1, 19)
+sizes = st.integers(1, 19) | st.integers(30, 50)
 steps = st.tuples(st.integers(0, len(OPERATIONS) - 1), st.integers(0, 3), st.integers(0, 9), sizes)
 
 
 @settings(max_examples=25)
-@given(sizes, sizes, st.lists(steps, min_size=2, max_size=7), st.sampled_from([1, 4, 8, 16]))
+@given(sizes, sizes, st.lists(steps, min_size=2, max_size=7), st.sampled_from([1, 4, 1, 8, 1, 16]))
 def test_random_programs_of_awkward_shapes(rows, columns, recipe, pack):
     def forward(x, shared):
         values = [x]
@@ -87,6 +109,19 @@ def test_deep_matmuls_go_in_panels(depth):
     assert_matches_xla(run_fused(program, lanes, shared), program, lanes, shared)
 
 
+@pytest.mark.parametrize("shape", [(37, 20), (29, 70), (70, 3)])
+def test_an_update_in_place_is_applied_once_where_blocks_overlap(shape):
+    def program(x, turn):
+        def body(_, carry):
+            x, speed = with_momentum(*carry, turn)
+            return x, speed + 0 * (turn @ carry[0]).sum()
+
+        return jax.lax.fori_loop(0, 2, body, (x, x)), with_momentum(x, x, turn)
+
+    lanes, turn = normal(2, *shape), normal(shape[0], shape[0]) / 6
+    assert_matches_xla(run_fused(program, lanes, turn, 1), program, lanes, turn)
+
+
 def test_dividing_by_a_shared_divisor_keeps_the_whole_range():
     with np.errstate(all="ignore"):
         expected = ODD[:, None] / ODD
@@ -110,9 +145,12 @@ def test_denormals_are_flushed_inside_and_the_mode_is_put_back():
         (Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), r"fmla\s+v\d+\.4s"),
     ],
 )
-def test_other_processors_get_their_own_vectors(processor, instruction):
+@pytest.mark.parametrize("inside", [False, True])
+def test_other_processors_get_their_own_vectors(processor, instruction, inside):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     routine, _ = routine_of(with_gradient(lambda w, x: jnp.tanh(x @ w)), normal(9, 8), normal(7, 9))
-    module, machine = optimized_module(routine, processor.vector_lanes, processor)[0]()
+    module, machine = optimized_module(routine, 1 if inside else processor.vector_lanes, processor)[
+        0
+    ]()
     assert re.search(instruction, machine.emit_assembly(module))

@@ -46,10 +46,9 @@ def test_the_adapter_does_not_carry_what_a_loop_leaves_alone():
 @pytest.mark.parametrize(
     ("f", "name"),
     [
-        (lambda x, _: jnp.sort(x), "sort"),
+        (lambda x, _: jnp.sort(jnp.resize(x, 999)), "sort"),
         (lambda x, _: x.astype("bfloat16") * 2, "bf16"),
-        (lambda x, _: jnp.linalg.cholesky(x), "custom_call|cholesky"),
-        (lambda x, _: jax.lax.while_loop(lambda c: c.sum() < 99, lambda c: c * 2, x), "while"),
+        (lambda x, _: jnp.linalg.eigh(x), "custom_call"),
     ],
 )
 def test_what_is_unsupported_is_named(f, name):
