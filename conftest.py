@@ -1,6 +1,7 @@
 """Names that the examples in docstrings take for granted."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,11 @@ if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
     for call in ("fit", "minimize", "sweep", "tune", "compare"):
         setattr(jd, call, _by_default(getattr(jd, call)))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _a_cache_of_its_own(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -41,7 +41,7 @@ PARTS = {
     "large and seeds": (90, LARGE + SEEDS, ENGINES),
     "tests": (110, [], {}),
     "16 times the rates": (50, CROWDED, ENGINES),
-    "variants": (45, [SMALL[3], LARGE[2]], VARIANTS),
+    "variants": (45, [SMALL[3], LARGE[2], MODELS[-1]], VARIANTS),
 }
 BEYOND_THE_KERNEL = "of shared memory"
 

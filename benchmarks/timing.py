@@ -1,7 +1,9 @@
 """Clocks, and the machine's description, for all the benchmarks."""
 
+import os
 import platform
 import statistics
+import tempfile
 import time
 
 import jax
@@ -9,6 +11,8 @@ import jax.numpy as jnp
 import psutil
 
 from jaxdescent.trace.cache import PROGRAMS
+
+_CACHES = tempfile.TemporaryDirectory()
 
 
 def seconds(call):
@@ -20,6 +24,7 @@ def seconds(call):
 def forget_programs():
     jax.clear_caches()
     PROGRAMS.clear()
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=_CACHES.name)
 
 
 def alternate(calls, repeats, cold=False):

@@ -34,9 +34,9 @@ def work(monkeypatch):
     """A list of the steps that live lanes take in each chunk."""
     counts, advance = [], wave.Waves._advance
 
-    def counting(self, tile, kernel, chunk, segments):
+    def counting(self, tile, chunk, segments):
         counts.append(int(tile.live.sum() * (segments.full + segments.tail).sum()))
-        advance(self, tile, kernel, chunk, segments)
+        advance(self, tile, chunk, segments)
 
     monkeypatch.setattr(wave.Waves, "_advance", counting)
     return counts

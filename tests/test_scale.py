@@ -40,9 +40,9 @@ def advanced(monkeypatch):
     """The width and the number of steps of every call to an engine."""
     calls, advance = [], wave.Waves._advance
 
-    def counting(self, tile, kernel, chunk, segments):
+    def counting(self, tile, chunk, segments):
         calls.append((self.engine.width, int((segments.full + segments.tail).sum())))
-        advance(self, tile, kernel, chunk, segments)
+        advance(self, tile, chunk, segments)
 
     monkeypatch.setattr(wave.Waves, "_advance", counting)
     return calls
@@ -288,3 +288,18 @@ def test_seeds_share_a_tile_and_each_keeps_its_own_start_batches_and_keys(engine
         alone = jd.fit(loss, start, DATA, learning_rate=0.1, seed=seed, **options)
         ours, theirs = ((run.params, run.history) for run in (result[0, seed], alone))
         chex.assert_trees_all_close(ours, theirs, rtol=1e-4, atol=1e-6)
+
+
+NAN_IN_THE_GRADIENT = """
+import jax.numpy as jnp, numpy as np, jaxdescent as jd
+x = np.array([1, 2, 3, np.nan])
+loss = lambda w, x: jnp.where(x == x, (w * x - 1) ** 2, 0).mean()
+try:
+    jd.sweep(loss, 0.0, x, learning_rates=[0.1, 0.2], steps=2)
+except ValueError as error:
+    print(error)
+"""
+
+
+def test_on_two_devices_nan_that_shows_only_in_the_gradient_is_traced_to_its_row():
+    assert "NaN in row 3" in output_of(start_python(NAN_IN_THE_GRADIENT, JAX_NUM_CPU_DEVICES="2"))

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import jax
 import llvmlite.binding as llvm
 import numpy as np
 
+from jaxdescent.backends import disk
 from jaxdescent.backends.base import Kernel, Work
 from jaxdescent.compiler.blocking import block_reductions
 from jaxdescent.compiler.fusion import with_epilogues
@@ -23,7 +25,10 @@ from jaxdescent.compiler.vector_math import EXPANSIONS
 from jaxdescent.compiler.vectors import with_vectors
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.scan import alone
-from jaxdescent.trace.cache import cached, in_background
+from jaxdescent.core.traced import lasting_digests
+from jaxdescent.trace.cache import cached, in_background, key_of
+
+TINY_LINES, LONG_LINES = 3000, 9000
 
 
 class Processor(NamedTuple):
@@ -39,6 +44,10 @@ class Processor(NamedTuple):
     def vector_lanes(self) -> int:
         features = self.features.split(",")
         return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+
+    def machine(self) -> Any:
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(self.name, self.features, opt=2, jit=True)
 
     def registers(self, pack: int) -> int:
         """How many vectors of `pack` lanes fit in its registers."""
@@ -71,17 +80,22 @@ def optimized_module(
     text, arena_bytes = emitter.module(processor.architecture), emitter.arena_bytes
 
     def optimize() -> Any:
-        target = llvm.Target.from_triple(processor.triple)
-        machine = target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
+        machine = processor.machine()
         module = llvm.parse_assembly(text, llvm.create_context())
         module.triple, module.data_layout = processor.triple, str(machine.target_data)
         module.verify()
-        # Unrolling speeds up tiny models; for the rest it only doubles the time to compile.
-        is_tiny = text.count("\n") < 3000
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2 if is_tiny else 1)
+        # Unrolling speeds up only tiny models, and on large ones most passes only cost time.
+        is_tiny = text.count("\n") < TINY_LINES
+        tuning = llvm.create_pipeline_tuning_options(speed_level=1 + is_tiny)
         tuning.loop_unrolling, tuning.loop_vectorization = is_tiny, False
         builder = llvm.create_pass_builder(machine, tuning)
-        builder.getModulePassManager().run(module, builder)
+        passes = builder.getModulePassManager()
+        if text.count("\n") > LONG_LINES:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
         return module, machine
 
     return optimize, arena_bytes
@@ -97,38 +111,68 @@ def _arena(size: int) -> np.ndarray:
     return _worker.space[-_worker.space.ctypes.data % ALIGNMENT :]
 
 
-def compile_packs(function: Callable[[Any, Any], Any], lane: Any, inputs: Any, pack: int) -> Kernel:
-    """`function(lane, inputs)`, for lanes laid out as (packs, *shape, pack)."""
-    routine, results = routine_of(function, lane, inputs)
-    optimize, arena_bytes = optimized_module(routine, pack, this_processor())
-    constants = [buffer.contents for buffer in routine.constants]
-    expected = [
-        (b.size * (pack if b.varying else 1), np.dtype(b.dtype), b.varying) for b in routine.inputs
-    ]
+class Interface(NamedTuple):
+    """What it takes to call a kernel."""
 
-    @failures_as_unsupported()
-    def load_code() -> tuple[Any, Any]:
-        code = llvm.create_mcjit_compiler(*optimize())
-        code.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-        return signature(code.get_function_address("kernel")), code  # `code` owns the memory
+    inputs: list[tuple[int, np.dtype, bool]]  # the size and type of each, and whether it varies
+    constants: list[np.ndarray]
+    results: Any
+    pack: int
+    arena_bytes: int
 
-    loading = in_background(load_code)
 
-    def kernel(tile: Any, inputs: Any) -> Any:
+class CpuKernel:
+    """For lanes laid out as (packs, *shape, pack). Its code is made in the background."""
+
+    def __init__(self, interface: Interface, make_code: Callable[[], bytes]):
+        self.interface, self.file, self.is_checked = interface, "", False
+
+        @failures_as_unsupported()
+        def load() -> tuple[Any, bytes, Any]:
+            code, empty = make_code(), llvm.parse_assembly("", llvm.create_context())
+            owner = llvm.create_mcjit_compiler(empty, this_processor().machine())
+            owner.add_object_file(llvm.ObjectFileRef.from_data(code))
+            owner.finalize_object()
+            signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+            return signature(owner.get_function_address("kernel")), code, owner
+
+        self._loading = in_background(load)
+
+    def keep(self) -> None:
+        """Once it has passed its check."""
+        if not self.is_checked:
+            disk.write(self.file, (self.interface, self._loading.result()[1]))
+        self.is_checked = True
+
+    def __call__(self, tile: Any, inputs: Any) -> Any:
+        expected, constants, results, pack, arena_bytes = self.interface
         given = [np.asarray(leaf, order="C") for leaf in jax.tree.leaves((tile, inputs))]
         packs = len(given[0])
         for array, (size, dtype, varying) in zip(given, expected, strict=True):
-            if array.size != size * (packs if varying else 1) or array.dtype != dtype:
+            if array.size != size * (packs * pack if varying else 1) or array.dtype != dtype:
                 raise TypeError(f"the kernel was not compiled for {array.dtype}{array.shape}")
         outputs = jax.tree.map(lambda x: np.empty((packs, *x.shape, pack), x.dtype), results)
         arrays = [*given, *constants, *jax.tree.leaves(outputs)]
         table = np.array([array.ctypes.data for array in arrays], np.uintp)
         arena = _arena(arena_bytes)
-        loading.result()[0](table.ctypes.data, packs, arena.ctypes.data)
+        self._loading.result()[0](table.ctypes.data, packs, arena.ctypes.data)
         return outputs
 
-    return kernel
+
+def compile_packs(
+    function: Callable[[Any, Any], Any], lane: Any, inputs: Any, pack: int
+) -> CpuKernel:
+    """`function(lane, inputs)`. With a pack of 1, vectors run inside the lane."""
+    routine, results = routine_of(function, lane, inputs)
+    optimize, arena_bytes = optimized_module(routine, pack, this_processor())
+    expected = [(b.size, np.dtype(b.dtype), b.varying) for b in routine.inputs]
+    constants = [buffer.contents for buffer in routine.constants]
+
+    def make_code() -> bytes:
+        module, machine = optimize()
+        return bytes(machine.emit_object(module))
+
+    return CpuKernel(Interface(expected, constants, results, pack, arena_bytes), make_code)
 
 
 @dataclass(frozen=True)
@@ -146,7 +190,15 @@ class CpuEngine:
 
     def compile(self, work: Work, lane: Any, inputs: Any) -> Kernel:
         def build() -> Kernel:
-            return compile_packs(functools.partial(work, alone), lane, inputs, self.pack)
+            codes = lasting_digests(inputs)
+            key = key_of((work.__name__, self.pack, this_processor(), codes), (lane, inputs))
+            file = disk.name_of(re.sub(r"digest='\w+'", "", repr(key)))
+            if kept := disk.read(file):
+                kernel = CpuKernel(kept[0], lambda: kept[1])
+            else:
+                kernel = compile_packs(functools.partial(work, alone), lane, inputs, self.pack)
+            kernel.file, kernel.is_checked = file, bool(kept)
+            return kernel
 
         return cached((CpuEngine, self.pack, work), (lane, inputs), build)
 

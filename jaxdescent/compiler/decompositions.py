@@ -157,9 +157,15 @@ def _cholesky(a: Array, unroll: bool = False) -> Array | None:
 
 
 def _triangular_solve(
-    a: Array, b: Array, *, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool,
-    unroll: bool = False, **_: Any,
-) -> Array | None:  # fmt: skip
+    a: Array,
+    b: Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    unit_diagonal: bool,
+    **_: Any,
+) -> Array | None:
     if (n := a.shape[-1]) > LARGEST_MATRIX or a.dtype.kind != "f":
         return None
     if transpose_a == left_side:
@@ -171,8 +177,30 @@ def _triangular_solve(
         row = _line(b, j, -2) - (_line(known, j, -2).mT * solved).sum(-2, keepdims=True)
         return _with(solved, row if unit_diagonal else row / _line(_line(a, j, -1), j, -2), j, -2)
 
-    solved = lax.fori_loop(0, n, add_row, jnp.zeros_like(b), unroll=unroll)
+    solved = lax.fori_loop(0, n, add_row, jnp.zeros_like(b))
     return solved if left_side else solved.mT
+
+
+def _solve_by_inverse(
+    a: Array,
+    b: Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    unit_diagonal: bool,
+    **_: Any,
+) -> Array | None:
+    """Inverts diagonal blocks that double in size, so it takes few operations in a row."""
+    if (n := a.shape[-1]) > LARGEST_MATRIX or a.dtype.kind != "f":
+        return None
+    (rows, columns), times = np.indices((n, n)), functools.partial(jnp.matmul, precision="highest")
+    inverse = jnp.where(rows == columns, jnp.ones_like(a) if unit_diagonal else 1 / a, 0)
+    for level in range((n - 1).bit_length()):
+        joining = ((rows ^ columns) >> level == 1) & ((rows > columns) == lower)
+        inverse -= times(times(inverse, jnp.where(joining, a, 0)), inverse)
+    inverse = inverse.mT if transpose_a else inverse
+    return times(inverse, b) if left_side else times(b, inverse)
 
 
 def _pooling_gradient(
@@ -195,7 +223,9 @@ def _pooling_gradient(
     for number, corner in enumerate(corners):
         ends = corner - low, x.shape - (corner - low) - span, np.array(window_strides) - 1
         share = jnp.where(chosen == number, source, 0)
-        total += lax.pad(share, np.zeros((), x.dtype), list(map(tuple, np.transpose(ends).tolist())))
+        total += lax.pad(
+            share, np.zeros((), x.dtype), list(map(tuple, np.transpose(ends).tolist()))
+        )
     return total
 
 
@@ -215,6 +245,6 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
 }
 # A CUDA graph cannot hold the library's solvers, so a loop around one would wait for the host.
 FOR_GRAPHS: dict[str, Decomposition] = {
-    name: functools.partial(DECOMPOSITIONS[name], unroll=True)
-    for name in ("cholesky", "triangular_solve")
+    "cholesky": functools.partial(_cholesky, unroll=True),
+    "triangular_solve": _solve_by_inverse,
 }

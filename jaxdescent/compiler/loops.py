@@ -100,7 +100,9 @@ class Nest:
 
     @property
     def is_elementwise(self) -> bool:
-        return not (self.serial or self.reductions) and all(s.combiner == "set" for s in self.stores)
+        return not (self.serial or self.reductions) and all(
+            s.combiner == "set" for s in self.stores
+        )
 
     def rewritten(self, rewrite: Callable[[Expr], Expr]) -> "Nest":
         stores = (

@@ -218,7 +218,11 @@ class _Scheduler:
 
         # Innermost, so that memory is gone through in order.
         free = len(nest.axes) - nest.serial
-        axes = [*(a for a in nest.axes[:free] if a is not axis), *[turn] * (axis in nest.axes), *nest.axes[free:]]
+        axes = [
+            *(a for a in nest.axes[:free] if a is not axis),
+            *[turn] * (axis in nest.axes),
+            *nest.axes[free:],
+        ]
         return Nest(
             tuple(a for a in axes if a is not ZERO), tuple(map(rewritten, nest.stores)), nest.serial
         )

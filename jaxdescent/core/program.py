@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxdescent.core.blocks import Blocks, over_rows
 from jaxdescent.core.clock import key_data
 from jaxdescent.core.descent import descend, norm, value_and_ascent
+from jaxdescent.core.rewriting import operation_names
 from jaxdescent.core.rows import Data
 from jaxdescent.core.state import RUNNING, Lane, Leaves, Point, Status
 from jaxdescent.core.traced import Traced
@@ -56,6 +57,10 @@ class Program:
             *([self.to_evaluate] if self.to_evaluate else []),
         ]
         return steps + [measure.traced for measure in measures if measure]
+
+    @property
+    def operation_names(self) -> frozenset[str]:
+        return frozenset().union(*(operation_names(f.codes[0].jaxpr) for f in self.functions))
 
     def descend(
         self, now: Point, opt_state: Leaves, batch: Data, key: Any, factor: Any

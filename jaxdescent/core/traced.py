@@ -142,6 +142,12 @@ class Traced:
         return self.codes[0].outputs
 
 
+def lasting_digests(tree: Any) -> tuple[str, ...]:
+    """Of each trace in a pytree."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+    return tuple(c.lasting_digest for node in nodes if isinstance(node, Traced) for c in node.codes)
+
+
 def full_precision() -> Any:
     """An accelerator would round float32 matmuls to 10 bits or fewer, unless told not to."""
     chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """Which engine runs a job, how wide its tiles are, and why. Only shapes and operations count.
 
-The estimates need only be right to a factor of two or so. Their constants are those of one
-3 GHz core, and of a data-centre GPU.
+The estimates need only be right to a factor of two or so. On the CPU they were fitted to the
+benchmarks' workloads, on a 4 GHz core with AVX-512; on a GPU they are those of a data-centre card.
 """
 
 import dataclasses
@@ -26,12 +26,12 @@ from jaxdescent.runtime.sizes import (
 )
 from jaxdescent.trace.job import Job
 
-XLA_TILE_SECONDS = 4e-3  # of one step: a CPU tile any wider is no faster for each lane
-FUSED_PACK_BYTES = 2**26  # beyond this, a pack's step runs from main memory
+XLA_TILE_SECONDS = 2e-3  # of one step: a CPU tile any wider is no faster for each lane
+PACK_BYTES, LANE_BYTES = 2**26, 2**24  # beyond these, a kernel's step runs from main memory
 FUSED_OPERATIONS = 500  # a step with more must also repay the time it takes to compile
-GATHER_SECONDS = 3e-10  # for each number of each lane, where a pack's lanes have their own rows
-COMPILE_SECONDS = 5e-3  # for each operation
-BRIEF_SECONDS = 0.05  # a job of few lanes that is this short cannot repay a second compilation
+COMPILE_SECONDS = 1e-3  # for each operation, beyond what XLA takes
+TILE_SECONDS = 1e-3  # of the host's time
+BRIEF_SECONDS = 0.025  # a job of few lanes that is this short cannot repay a second compilation
 # Each tile has a core to itself, so XLA must not split its operations over threads as well.
 _ONE_THREAD = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 # With WHILE among them, a GPU runs a whole chunk as one graph, and no loop waits for the host.
@@ -40,7 +40,7 @@ COMMAND_BUFFERS = (
         "xla_gpu_enable_command_buffer",
         "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION,CONDITIONAL,WHILE",
     ),
-    ("xla_disable_hlo_passes", "dynamic-slice-copy-fusion-async-wrapper"),  # a graph holds no such
+    ("xla_disable_hlo_passes", "dynamic-slice-annotator"),  # a graph cannot hold its copies
     ("xla_gpu_graph_min_graph_size", 1),
 )
 # `benchmarks.gpu` times the alternatives to these two.
@@ -64,7 +64,12 @@ def _lanes_that_fit(job: Job, machine: Machine) -> int:
 def _job_seconds(job: Job, engine: Engine, machine: Machine) -> float:
     tiles = ceil_div(pooled_lanes(job), engine.width) * (job.lanes // pooled_lanes(job))
     turns = ceil_div(tiles, machine.cores if machine.is_cpu else 1)
-    return turns * engine.width * engine.lane_seconds * job.timeline.steps
+    return turns * engine.width * engine.lane_seconds * job.timeline.steps + tiles * TILE_SECONDS
+
+
+def _narrowness(job: Job) -> float:
+    """How many of this processor's vectors it takes to hold 16 of the job's floats."""
+    return job.score_dtype.itemsize * 4 / this_processor().vector_lanes
 
 
 def _drops_lanes(job: Job) -> bool:
@@ -76,7 +81,9 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
     cost, devices = step_cost(job), machine.devices[: min(pooled_lanes(job), machine.widest)]
     widest, workers = _lanes_that_fit(job, machine), 1
     if machine.is_cpu:
-        seconds = (cost.flops + 8 * cost.convolution_flops) / 5e10 + cost.elements / 5e9
+        threads = max(1, min(cost.flops / 1.5e7, machine.cores / job.lanes))
+        seconds = cost.flops * 4.4e-12 * _narrowness(job) / threads + cost.convolution_flops * 3e-10
+        seconds += cost.elements * 1.7e-10 * job.score_dtype.itemsize / 4
         # Under vmap, convolutions become grouped ones, which are slow on the CPU.
         widest = (
             1 if cost.convolution_flops else min(widest, max(4, int(XLA_TILE_SECONDS / seconds)))
@@ -88,8 +95,8 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
         if _drops_lanes(job):  # a tile that is wide enough to hide its launches
             widest = min(widest, math.ceil(8 * cost.operations * LAUNCH_SECONDS / seconds))
     width = _even_width(job, min(widest, machine.widest // len(devices)), workers, len(devices))
-    seconds += batch_bytes(job) / (4e9 if machine.is_cpu else 1e12)
-    seconds += cost.operations * (5e-8 if machine.is_cpu else LAUNCH_SECONDS) / width
+    seconds += batch_bytes(job) / (3e9 if machine.is_cpu else 1e12)
+    seconds += cost.operations * (1e-8 if machine.is_cpu else LAUNCH_SECONDS) / width
     # With no matmul, vectors can run across the lanes instead of along a short axis.
     axis = -1 if machine.is_cpu and not cost.flops and cost.elements < 32 * cost.operations else 0
     options = (_ONE_THREAD if job.lanes > width else ()) if machine.is_cpu else COMMAND_BUFFERS
@@ -107,24 +114,50 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
     )
 
 
-def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
-    cost, lanes, vector = step_cost(job), pooled_lanes(job), this_processor().vector_lanes
-    widest = min(_lanes_that_fit(job, machine), machine.widest)
-    pack = vector if lanes > 1 and widest >= vector else 1
-    while job.mixes_seeds and pack > 4 and lanes <= machine.cores * pack // 2:
+def _in_tiles(job: Job, machine: Machine, pack: int, seconds: float) -> CpuEngine:
+    """Several tiles for each core, so that there are some to drop when lanes stop."""
+    widest = min(_lanes_that_fit(job, machine), machine.widest, 2**22 // lane_bytes(job))
+    packs = min(ceil_div(job.lanes, 4 * machine.cores * pack), widest // pack)
+    return CpuEngine(pack, _even_width(job, packs, machine.cores, pack), seconds)
+
+
+def _inside(job: Job, machine: Machine) -> CpuEngine:
+    cost = step_cost(job)
+    element = 7.3e-11 if lane_bytes(job) + cost.peak_bytes > 2**20 else 4.4e-11
+    seconds = (cost.flops * 4e-12 + cost.elements * element) * _narrowness(job)
+    seconds += nbytes(job.data.shapes(job.timeline.batching.size or 0)) * 3.4e-11
+    return _in_tiles(job, machine, 1, seconds + cost.operations * 7e-10)
+
+
+def _across(job: Job, machine: Machine) -> CpuEngine:
+    cost, lanes = step_cost(job), pooled_lanes(job)
+    pack = vector = round(16 / _narrowness(job))
+    while pack > 4 and lanes <= machine.cores * pack // 2 and lanes == job.lanes:
         pack //= 2  # a narrower vector is no slower, and leaves lanes for the idle cores
-    if pack > 1 and job.timeline.batching.size and cost.flops < 8192:
+    widest = min(_lanes_that_fit(job, machine), machine.widest, lanes, job.lanes // machine.cores)
+    if job.timeline.batching.size and cost.flops < 8192:
         # A tiny step mostly waits, for its rows and for its own results. More lanes share the wait.
-        while pack < 4 * vector and 2 * pack <= min(lanes, widest, job.lanes // machine.cores):
+        while pack < 4 * vector and 2 * pack <= widest:
             pack *= 2
-    seconds = (cost.flops / 1e10 + cost.elements / 1e10) * ceil_div(pack, vector) + 2e-8
-    seconds *= 1 + pack * (lane_bytes(job) + cost.peak_bytes) / 2**24  # as it outgrows the caches
-    seconds += batch_bytes(job) / 4 * pack * GATHER_SECONDS
-    # Several tiles for each core, so that there are some to drop when lanes stop.
-    packs = min(
-        ceil_div(job.lanes, 4 * machine.cores * pack), min(widest, 2**22 // lane_bytes(job)) // pack
+    outgrown = min(1, pack * (lane_bytes(job) + cost.peak_bytes) / 2**22)  # the caches
+    seconds = cost.flops * 4.8e-12 + cost.elements * (2e-11 + 4e-11 * outgrown)
+    seconds = seconds * 16 * ceil_div(pack, vector) + cost.operations * 1.5e-9
+    return _in_tiles(job, machine, pack, seconds / pack + batch_bytes(job) * 8e-11)
+
+
+def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
+    """With vectors across lanes, or inside each: whichever is faster."""
+    inside, across = _inside(job, machine), _across(job, machine)
+    # Only a lane that runs alone can take a loop for as long as it likes.
+    is_free = "while" in job.program.operation_names
+    room = min(
+        _lanes_that_fit(job, machine),
+        machine.widest,
+        PACK_BYTES // (lane_bytes(job) + step_cost(job).peak_bytes),
     )
-    return CpuEngine(pack, _even_width(job, packs, machine.cores, pack), seconds / pack)
+    if is_free or across.pack > room or job.lanes == 1:
+        return inside
+    return min(across, inside, key=lambda engine: _job_seconds(job, engine, machine))
 
 
 def gpu_engine(job: Job, machine: Machine) -> GpuEngine:
@@ -168,16 +201,17 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
         return fused, "it was asked for"
     if len(machine.devices) > 1:
         return xla, "the lanes are sharded over several devices"
-    if fused.pack * (lane_bytes(job) + cost.peak_bytes) > FUSED_PACK_BYTES:
+    if lane_bytes(job) + cost.peak_bytes > LANE_BYTES:
         return xla, "the model is too large to stay in the cache"
     with_xla, with_fused = (_job_seconds(job, engine, machine) for engine in (xla, fused))
-    is_slow_to_build = cost.operations > FUSED_OPERATIONS
-    repays = with_xla - with_fused > cost.operations * COMPILE_SECONDS
+    is_slow_to_build = cost.code > FUSED_OPERATIONS
+    repays = with_xla - with_fused > cost.code * COMPILE_SECONDS
     if (is_slow_to_build and not repays) or (job.lanes < 8 and with_xla < BRIEF_SECONDS):
         return xla, "the job is too short to repay building a kernel"
     if with_fused > with_xla:
-        return xla, "there are too few lanes to fill the vectors of a model this large"
-    return fused, "the model is small enough for one kernel to beat separate operations"
+        return xla, "XLA can spread a run this large over several cores"
+    vectors = "inside each run" if fused.pack == 1 else "across runs"
+    return fused, f"the model is small enough for one kernel, with vectors {vectors}"
 
 
 def with_seeds_mixed_if_faster(job: Job, machine: Machine, asked: str) -> Job:
@@ -195,6 +229,8 @@ def with_seeds_mixed_if_faster(job: Job, machine: Machine, asked: str) -> Job:
 
 def start_engine(job: Job, engine: Engine, machine: Machine) -> Engine:
     """The start is often one point. For a large model, a whole tile of it would be a waste."""
+    if isinstance(engine, CpuEngine) and engine.pack == 1:
+        return dataclasses.replace(engine, packs=1)
     batch = job.timeline.batching.size or max(1, job.data.count)
     tile_seconds = (
         engine.lane_seconds * engine.width * (job.data.count + job.validation.count) / batch / 3

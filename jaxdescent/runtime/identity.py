@@ -107,8 +107,7 @@ def differences(earlier: dict[str, Any], call: dict[str, Any], parts: int = 3) -
 
 def _calls_back(job: Job) -> bool:
     """Whether its programs call out to Python, where no digest can see what they compute."""
-    codes = (code for function in job.program.functions for code in function.codes)
-    return any(code.digest != code.lasting_digest for code in codes)
+    return any("callback" in name for name in job.program.operation_names)
 
 
 def _witness(job: Job) -> list[float]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdescent.backends.base import Engine, Kernel
+from jaxdescent.backends.cpu import CpuKernel
 from jaxdescent.backends.xla import XlaEngine
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.program import TileInputs
@@ -15,6 +16,7 @@ from jaxdescent.core.state import Lane, Point, first_lane
 from jaxdescent.core.timeline import Segments
 from jaxdescent.runtime.chunks import Chunks
 from jaxdescent.runtime.tiles import lane_shapes, take
+from jaxdescent.trace.cache import cached
 from jaxdescent.trace.job import Job
 
 # The reference runs once, so it should compile fast rather than run fast.
@@ -69,7 +71,7 @@ def _agree(ours: Any, theirs: Any, before: Any) -> bool:
     return bool(np.abs(ours[finite] - theirs[finite]).max(initial=0) <= allowed)
 
 
-class Trial:
+class _Trial:
     """Creating it starts compiling the reference, alongside the kernels on trial."""
 
     def __init__(self, job: Job, engine: Engine, shared: TileInputs, chunks: Chunks):
@@ -104,3 +106,14 @@ class Trial:
             ):
                 return True
         raise UnsupportedError("this program: its kernel disagreed with XLA on a trial step")
+
+
+def verify(
+    job: Job, engine: Engine, shared: TileInputs, chunks: Chunks, kernels: tuple[Kernel, Kernel]
+) -> None:
+    """Raise unless the kernels that advance and evaluate agree with XLA, or did so before."""
+    on_cpu = [kernel for kernel in kernels if isinstance(kernel, CpuKernel)]
+    if not (on_cpu and all(kernel.is_checked for kernel in on_cpu)):
+        cached((_Trial, *kernels), (), lambda: _Trial(job, engine, shared, chunks).check(*kernels))
+        for kernel in on_cpu:
+            kernel.keep()

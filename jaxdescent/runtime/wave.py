@@ -30,9 +30,9 @@ from jaxdescent.runtime.tiles import (
     padded,
     take,
 )
-from jaxdescent.runtime.verify import Trial
+from jaxdescent.runtime.verify import verify
 from jaxdescent.runtime.workers import Workers, ctrl_c_deferred
-from jaxdescent.trace.cache import cached, wait_for_compilers
+from jaxdescent.trace.cache import wait_for_compilers
 from jaxdescent.trace.job import Job
 
 
@@ -56,12 +56,8 @@ class Waves:
         self.start_scorer = Scorer(job, plan.start_engine, self.shared, workers)
         self._first_lanes = first_lanes(job, self.engine.width)
 
-        def verify() -> bool:
-            trial = Trial(job, self.engine, self.shared, self.chunks)
-            return trial.check(self.kernel, self.scorer.kernel)
-
         if self.engine.name == "fused":
-            cached((Trial, self.kernel, self.scorer.kernel), (), verify)
+            verify(job, self.engine, self.shared, self.chunks, (self.kernel, self.scorer.kernel))
         wait_for_compilers()
         self.step = 0  # that all the tiles have reached
         self.tiles: list[Tile] = []

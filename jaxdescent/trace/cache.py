@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 
@@ -19,12 +19,16 @@ _compilers = ThreadPoolExecutor(4, "jaxdescent-compile")
 _lock = threading.Lock()
 
 
-def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
-    """`build()`, unless `what` was built before for arguments of this structure and shape."""
+def key_of(what: Hashable, args: Any) -> Hashable:
     leaves, tree = jax.tree.flatten(args)
     # The structure's text holds the digest of each traced function, without keeping it alive.
-    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    key = what, str(tree), shapes, jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    shapes, config = tuple((leaf.shape, leaf.dtype) for leaf in leaves), cast(Any, jax.config)
+    return what, str(tree), shapes, config.jax_enable_x64, config.jax_threefry_partitionable
+
+
+def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
+    """`build()`, unless `what` was built before for arguments of this structure and shape."""
+    key = key_of(what, args)
     found = PROGRAMS.get(key)
     if found is None:
         try:

@@ -16,6 +16,7 @@ import pytest
 import jaxdescent as jd
 from jaxdescent.backends import nvidia
 from jaxdescent.backends.gpu import GpuEngine, card_of
+from jaxdescent.backends.xla import XlaEngine
 from jaxdescent.compiler.cuda import emit_cuda
 from jaxdescent.compiler.pipeline import routine_of
 from jaxdescent.runtime import choice, wave
@@ -109,9 +110,9 @@ def sources(monkeypatch, tmp_path):
     COMPILED.clear()
 
 
-def run(name, threads, shared_bytes):
+def run(name, threads, shared_bytes, dtype=np.float32):
     program, shape, shared = PROGRAMS[name]
-    lanes = np.random.default_rng(1).standard_normal((3, *shape), np.float32)
+    lanes = np.random.default_rng(1).standard_normal((3, *shape), dtype)
     engine = GpuEngine((jax.devices()[0],), 3, 0, 0, threads=threads, shared_bytes=shared_bytes)
     shared = jax.tree.map(np.asarray, shared)
     kernel = engine.compile(lambda _, x, shared: program(x, shared), lanes[0], shared)
@@ -127,6 +128,24 @@ def test_program_in_a_block(name, sources):
 @pytest.mark.parametrize("name", ["scatters", "control flow", "random numbers"])
 def test_program_in_one_thread(name, sources):
     run(name, 1, 0)
+
+
+def test_float64_in_a_block(sources):
+    with jax.enable_x64():
+        run("other random numbers", 64, 2**13, np.float64)
+    assert "double" in sources[0].text
+
+
+def test_a_long_sum_is_shared_by_all_the_warps(sources):
+    lanes = np.random.default_rng(1).standard_normal((2, 1501), np.float32)
+    engine = GpuEngine((jax.devices()[0],), 2, 0, 0, threads=128, shared_bytes=2**14)
+
+    def program(x, _):
+        return x / jnp.abs(x).max() + (x**2).mean()
+
+    kernel = engine.compile(lambda _, *args: program(*args), lanes[0], ())
+    assert_matches_xla(engine.unload(kernel(engine.load(lanes), ())), program, lanes, ())
+    assert "__shfl_xor_sync" in sources[0].text and sources[0].barriers <= 3
 
 
 @cpu_only
@@ -239,6 +258,16 @@ def test_a_gpu_compiles_one_training_program_and_ends_each_run_as_the_cpu_does(
     for name in ("status", "steps", "scores", "kept"):
         ours, theirs = (getattr(r.outcome, name) for r in (result, expected))
         jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=2e-3), ours, theirs)
+
+
+def test_the_solvers_that_a_graph_can_hold_agree_with_the_librarys():
+    program, shape, shared = PROGRAMS["linear algebra"]
+    lanes = np.random.default_rng(1).standard_normal((3, *shape), np.float32)
+    engine = XlaEngine((jax.devices()[0],), 3, 0, 0, in_graphs=True)
+    kernel = engine.compile(
+        lambda lift, x, b: (lift(lambda x: program(x, b))(x), None), lanes[0], shared
+    )
+    assert_matches_xla(engine.unload(kernel(engine.load(lanes), shared)[0]), program, lanes, shared)
 
 
 def test_pruning_saves_time_where_a_card_is_full(as_if_on_an_a100, monkeypatch):

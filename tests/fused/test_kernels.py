@@ -75,7 +75,9 @@ OPERATIONS = [
     lambda a, b, n, s: jax.lax.fori_loop(
         0, 3, lambda i, c: c.at[i % len(c)].set(c.mean(0) + a[0]), a
     ),
-    lambda a, b, n, s: jax.lax.fori_loop(0, 2, lambda _, c: with_momentum(*c, matrix(s, len(a), len(a))), (a, a))[0],
+    lambda a, b, n, s: jax.lax.fori_loop(
+        0, 2, lambda _, c: with_momentum(*c, matrix(s, len(a), len(a))), (a, a)
+    )[0],
 ]
 sizes = st.integers(1, 19) | st.integers(30, 50)
 steps = st.tuples(st.integers(0, len(OPERATIONS) - 1), st.integers(0, 3), st.integers(0, 9), sizes)
