@@ -12,13 +12,15 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 
 import jaxdescent as jd
-from benchmarks import timing
+from benchmarks import baseline, timing
 from benchmarks.workloads import class_data, classifier, digits, linear
 from examples import million_lanes
 from jaxdescent.runtime import checkpoint
@@ -81,12 +83,14 @@ def scaling():
 
 
 def early_stops():
-    problem, sound = classifier(digits(), 64, 32, 10), np.geomspace(1e-4, 1e-1, 256)
-    mixed = np.where(np.arange(256) % 4, 1e38, sound)
+    problem, sound = linear(20_000, 256), np.geomspace(1e-5, 1e-2, 512)
+    mixed = np.where(
+        np.arange(512) % 4, np.geomspace(0.5, 10, 512), sound
+    )  # too high, as in a search
 
     def sweep_at(rates):
         return lambda: jd.sweep(
-            *problem, optimizer="sgd", learning_rates=rates, batch_size=32, epochs=50
+            *problem, optimizer="sgd", learning_rates=rates, batch_size=32, epochs=25
         )
 
     result = sweep_at(mixed)()
@@ -176,10 +180,62 @@ def memory():
     yield timing.target("a million lanes, peak GB", in_a_new_process(a_million_lanes), 1, most=True)
 
 
+def first_call(call, cache):
+    os.environ["XDG_CACHE_HOME"] = cache
+    jax.block_until_ready(jax.numpy.zeros(1))
+    return timing.seconds(call)
+
+
+def many_leaves(count, by_hand=False):
+    rng = np.random.default_rng(0)
+    params = [(rng.standard_normal((8, 8), "f") / 20, np.zeros(8, "f")) for _ in range(count // 2)]
+    data = rng.standard_normal((256, 8), "f")
+
+    def loss(params, x):
+        for w, b in params:
+            x = x + jax.numpy.tanh(x @ w + b)
+        return ((x - 1) ** 2).mean()
+
+    if by_hand:
+        return jax.jit(baseline.trainer(loss, optax.adam, 32, 1))(
+            1e-3, params, data, jax.random.key(0)
+        )
+    return jd.fit(
+        loss, params, data, optimizer=optax.adam, learning_rate=1e-3, batch_size=32, epochs=1
+    )
+
+
+def short_sweep():
+    rates = np.geomspace(1e-4, 1e-1, 32)
+    return jd.sweep(
+        *classifier(digits(), 64, 32, 10), learning_rates=rates, batch_size=32, epochs=1
+    )
+
+
+def start_up():
+    with tempfile.TemporaryDirectory() as cache:
+        calls = [
+            partial(many_leaves, 250),
+            partial(many_leaves, 500),
+            partial(many_leaves, 500, True),
+        ]
+        half, whole, by_hand = (in_a_new_process(first_call, call, cache) for call in calls)
+        first, second = (in_a_new_process(first_call, short_sweep, cache) for _ in range(2))
+    print(
+        f"500 leaves: {whole:.1f} s, by hand {by_hand:.1f} s; "
+        f"a sweep: {first:.2f} s, then {second:.2f} s"
+    )
+    yield timing.target("twice the leaves: times as long", whole / half, 2.3, most=True)
+    yield timing.target("500 leaves, beside the hand-written loop", whole / by_hand, 1, most=True)
+    yield timing.target(
+        "a script's second start, beside its first", second / first, 1 / 3, most=True
+    )
+
+
 def main():
     parts = {
         part.__name__: part
-        for part in (memory, scaling, early_stops, ctrl_c, checkpoint_cost, kills)
+        for part in (memory, start_up, scaling, early_stops, ctrl_c, checkpoint_cost, kills)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

@@ -78,22 +78,24 @@ def measure(workload, seconds):
     contest = Contest(dataclasses.replace(workload, lanes=GRID, rate_range=(LOW, HIGH)), "auto")
     epochs = contest.epochs_for(seconds)
     problem = contest.loss, contest.params, contest.data
-    options = {"optimizer": workload.optimizer, "batch_size": workload.batch_size, "epochs": epochs}
+    options = {"optimizer": workload.factory, "batch_size": workload.batch_size, "epochs": epochs}
     calls = contest.theirs(epochs), lambda: jd.tune(*problem, progress=False, **options)
     cold = timing.alternate(calls, 1, cold=True)
     best = calls[1]().best
-    warm = timing.alternate(calls, 3)
+    coarse = Contest(dataclasses.replace(contest.workload, lanes=32), "auto").theirs(epochs)
+    timing.seconds(coarse)
+    warm = timing.alternate([*calls, coarse], 3)
     row = {
         "problem": workload.name,
         "seconds": warm[1],
         "warm": warm[0] / warm[1],
         "cold": cold[0] / cold[1],
+        "against_32": warm[2] / warm[1],
         "against_optuna": optuna_seconds(contest, epochs, best.loss) / warm[1],
     }
     print(
-        "{problem:30} {seconds:7.2f}s {warm:6.1f}x {cold:5.1f}x {against_optuna:6.1f}x".format(
-            **row
-        ),
+        "{problem:30} {seconds:7.2f}s {warm:6.1f}x {cold:5.1f}x {against_32:6.1f}x "
+        "{against_optuna:6.1f}x".format(**row),
         flush=True,
     )
     return row
@@ -127,7 +129,7 @@ def picks(_):
 
 
 def times(seconds):
-    print(f"{'problem':30}     tune    warm   cold  optuna")
+    print(f"{'problem':30}     tune    warm   cold  32 rates  optuna")
     rows = [measure(w, seconds) for w in SUITE + OTHERS if w.name in NAMES]
     warm, cold = (statistics.geometric_mean(row[name] for row in rows) for name in ("warm", "cold"))
     return rows, [

@@ -52,7 +52,7 @@ class Contest:
     def ours(self, epochs, shuffle=True):
         w, problem = self.workload, (self.loss, self.params, self.data)
         options = {"steps" if self.data is None else "epochs": epochs}
-        options |= {"optimizer": w.optimizer, "batch_size": w.batch_size, "shuffle": shuffle}
+        options |= {"optimizer": w.factory, "batch_size": w.batch_size, "shuffle": shuffle}
         options |= {"validation": self.validation, "engine": self.engine, "progress": False}
         if w.seeds > 1 and shuffle:
             options["seeds"] = w.seeds
@@ -89,7 +89,7 @@ class Contest:
 def measure(workload, options, peak):
     contest = Contest(workload, options.engine)
     epochs = contest.epochs_for(options.seconds)
-    calls = contest.theirs(epochs), contest.ours(epochs)
+    calls = contest.theirs(epochs, options.shuffle), contest.ours(epochs, options.shuffle)
     cold = timing.alternate(calls, options.cold_repeats, cold=True)
     theirs, ours = np.asarray(calls[0]()[2]), calls[1]()
     warm = timing.alternate(calls, options.repeats)
@@ -152,6 +152,7 @@ def parser():
     parser.add_argument("--seconds", type=float, default=2, help="of one baseline call")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cold-repeats", type=int, default=1)
+    parser.add_argument("--shuffle", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--rates-times", type=int, default=1, help="multiply the number of rates")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     return parser

@@ -30,7 +30,7 @@ class Workload:
     build: Callable[[], tuple[Callable, Any, Any]]  # gives the loss, the params and the data
     batch_size: int | None
     lanes: int
-    optimizer: Any  # the name of one of ours, or an optax factory for both sides
+    optimizer: Any  # an optax factory or its name, for both sides
     rate_range: tuple[float, float]
     validates: bool = False
     is_nnx: bool = False

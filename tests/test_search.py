@@ -175,3 +175,16 @@ def test_a_comparison_shows_the_settings_that_won():
         "momentum": 0
     }
     assert "seeds do not change" in str(table) and "±" not in str(table)
+
+
+def test_tune_traces_the_loss_no_more_often_than_a_sweep():
+    traced = []
+
+    def loss(w, rows):
+        traced.append(None)
+        return ((w - rows) ** 2).mean()
+
+    call = {"loss": loss, "params": 0.0, "data": np.arange(8.0), "batch_size": 2, "epochs": 2}
+    jd.sweep(**call, learning_rates=[0.1])
+    once = len(traced)
+    assert jd.tune(**call).confirmation is not None and len(traced) == 2 * once

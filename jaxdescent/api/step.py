@@ -98,7 +98,9 @@ def make_step(
         )
         key = key_data(carry.seed, carry.steps) if objective.reads("key") else None
 
-        def update(point: Point, opt_state: Any, value: Any, grads: Leaves, *_: Any) -> Any:
+        def update(
+            point: Point, opt_state: optax.OptState, value: Any, grads: Leaves, *_: Any
+        ) -> Any:
             return objective.update(built, point, opt_state, value, grads, ([], key))
 
         with full_precision():

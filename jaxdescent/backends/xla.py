@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,7 +50,7 @@ class XlaEngine:
                 return lambda lanes: jax.lax.map(function, lanes)
             return jax.vmap(function, self.axis, self.axis)
 
-        def move(tree: Any, source: int, destination: int) -> Any:
+        def move(tree: chex.ArrayTree, source: int, destination: int) -> Any:
             return jax.tree.map(lambda x: jnp.moveaxis(x, source, destination), tree)
 
         tile, log = work(lift, move(tile, 0, self.axis), inputs)

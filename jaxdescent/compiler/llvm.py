@@ -9,15 +9,7 @@ import numpy as np
 from jaxdescent.compiler.blocking import interleaved
 from jaxdescent.compiler.elementwise import FUNCTIONS
 from jaxdescent.compiler.emitter import Emitter, flat_index, simplified
-from jaxdescent.compiler.expressions import (
-    COMPARISONS,
-    TRUE,
-    Expr,
-    is_float,
-    make,
-    rewriter,
-    walk,
-)
+from jaxdescent.compiler.expressions import COMPARISONS, TRUE, Expr, is_float, make, rewriter, walk
 from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine, Store, is_varying
 from jaxdescent.compiler.reuse import allocate
 from jaxdescent.compiler.vector_math import EXPANSIONS, expand

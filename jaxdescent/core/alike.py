@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from jaxdescent.core.flat import Flat, Operation, bind, opened, scan_counts
 from jaxdescent.core.keys import from_bits, raw_bits
@@ -37,12 +38,14 @@ class Unfolded(Flat):
             if eqn.primitive.name in _LOOPS or eqn.effects or self.varying.intersection(inputs):
                 self.varying.update(outputs)
 
-    def _through(self, eqn: Any, inputs: Sequence[int], variables: Sequence[Any]) -> list[int]:
+    def _through(
+        self, eqn: core.JaxprEqn, inputs: Sequence[int], variables: Sequence[Any]
+    ) -> list[int]:
         outputs = [self._new(variable.aval) for variable in variables]
         self.operations.append(Operation(eqn, tuple(inputs), tuple(outputs)))
         return outputs
 
-    def _results(self, eqn: Any, inputs: tuple[int, ...]) -> Sequence[int]:
+    def _results(self, eqn: core.JaxprEqn, inputs: tuple[int, ...]) -> Sequence[int]:
         name, params = eqn.primitive.name, eqn.params
         if name == "cond":
             branches = [self._call(branch, inputs[1:]) for branch in params["branches"]]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -36,7 +37,7 @@ def _fold(data: Data, size: int, add: Callable[[Any, Block, Any], Any], start: A
     rows = row_shapes(data)[0].shape[0]
     count, rest = (len(data.starts), 0) if isinstance(data, Sample) else divmod(rows, size)
 
-    def add_block(number: Any, total: Any) -> Any:
+    def add_block(number: chex.Numeric, total: Any) -> Any:
         first = data.starts[number] if isinstance(data, Sample) else number * size
         return add(total, Block(first, size, rows), number * size)
 

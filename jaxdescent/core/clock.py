@@ -1,8 +1,9 @@
 """What a seed gives a run at each step, its rows and its key; and the schedule's factor."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,13 +17,13 @@ from jaxdescent.core.traced import Traced
 class Ticks(NamedTuple):
     """A stretch of the clock, with an entry for each step. A field not needed is None."""
 
-    first: Any  # the number of the first step
-    rows: Any
-    factor: Any
-    key: Any
+    first: chex.Array  # the number of the first step
+    rows: chex.Array | None
+    factor: chex.Array | None
+    key: chex.PRNGKey | None
 
 
-def key_data(seed: Any, step: Any) -> Array:
+def key_data(seed: chex.Array, step: chex.Numeric) -> Array:
     """The raw Threefry key of a step. Step -1 gives the key used in evaluation."""
     stream = mix(jnp.asarray(seed, jnp.uint32) + np.uint32(0x9E3779B9))
     return jnp.stack(jnp.broadcast_arrays(stream, jnp.asarray(step).astype(jnp.uint32)), axis=-1)

@@ -10,7 +10,7 @@ import optax
 from jaxdescent.core.state import Leaves, Point
 
 
-def value_and_ascent(function: Callable[[Any], tuple[Any, Any]], params: Any) -> Any:
+def value_and_ascent(function: Callable[[Any], tuple[Any, Any]], params: optax.Params) -> Any:
     """`((value, aux), direction of steepest ascent)`. For complex params, JAX's is conjugated."""
     result, grads = jax.value_and_grad(function, has_aux=True)(params)
     return result, jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
@@ -18,12 +18,12 @@ def value_and_ascent(function: Callable[[Any], tuple[Any, Any]], params: Any) ->
 
 def apply_optimizer(
     optimizer: optax.GradientTransformation,
-    grads: Any,
-    opt_state: Any,
-    params: Any,
-    value: Any,
-    value_fn: Callable[[Any], Any],
-) -> tuple[Any, Any]:
+    grads: optax.Updates,
+    opt_state: optax.OptState,
+    params: optax.Params,
+    value: jax.Array,
+    value_fn: Callable[[optax.Params], jax.Array],
+) -> tuple[optax.Params, optax.OptState]:
     """The new params and optimizer state. Line searches and the like get the loss they ask for."""
     usual = {"value": value, "grad": grads, "value_fn": value_fn}
     # optax has no way to say which an optimizer wants, and some refuse what they do not.
@@ -53,17 +53,17 @@ def descend(
     return Point(params, state, now.hyper), opt_state, value, grads
 
 
-def states_of_type(opt_state: Any, kind: type) -> list[Any]:
+def states_of_type(opt_state: optax.OptState, kind: type) -> list[Any]:
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def evaluation_params(opt_state: Any, params: Any) -> Any:
+def evaluation_params(opt_state: optax.OptState, params: optax.Params) -> Any:
     """The params to evaluate and return. A schedule-free optimizer trains at other ones."""
     for state in states_of_type(opt_state, optax.contrib.ScheduleFreeState):
         params = optax.contrib.schedule_free_eval_params(state, params)
     return params
 
 
-def norm(grads: Leaves) -> Any:
+def norm(grads: Leaves) -> jax.Array:
     return jnp.sqrt(sum(jnp.sum(jnp.abs(g) ** 2) for g in grads))

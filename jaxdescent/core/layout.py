@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -14,13 +15,15 @@ from jaxdescent.core.state import Leaves
 class Packaging:
     """Joins weights and a model's inner state into what the loss takes. Pytrees need nothing."""
 
-    def join(self, weights: Any, inner: Any) -> Any:
+    def join(self, weights: chex.ArrayTree, inner: chex.ArrayTree) -> Any:
         return weights
 
     def for_evaluation(self, model: Any) -> Any:
         return model
 
-    def call(self, function: Any, model: Any, inner: Any, /, *args: Any, **named: Any) -> Any:
+    def call(
+        self, function: Any, model: Any, inner: chex.ArrayTree, /, *args: Any, **named: Any
+    ) -> Any:
         """What the function returns, and the inner state after it."""
         return function(model, *args, **named), inner
 
@@ -80,7 +83,9 @@ class Layout:
         slots = self.slots[: weights.num_leaves]
         return weights.unflatten([params[s.index] if s.role == "trained" else None for s in slots])
 
-    def carried(self, weights: Any, inner: Any, outer: Any) -> Leaves:
+    def carried(
+        self, weights: chex.ArrayTree, inner: chex.ArrayTree, outer: chex.ArrayTree
+    ) -> Leaves:
         """The lane's state, read back from these parts."""
         leaves, tree = jax.tree.flatten((weights, inner, outer))
         if tree != self.tree:

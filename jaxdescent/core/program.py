@@ -1,8 +1,10 @@
 """A lane's traced parts, and all that a lane does with them. Every function here is pure."""
 
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -25,7 +27,7 @@ class Measure:
     traced: Traced
     blocks: Blocks | None = field(metadata=_STATIC)
 
-    def __call__(self, point: Point, data: Data, key: Any) -> Leaves:
+    def __call__(self, point: Point, data: Data, key: chex.PRNGKey | None) -> Leaves:
         return over_rows(lambda batch: self.traced(point, batch, key), data, self.blocks)
 
 
@@ -38,8 +40,8 @@ class Program:
     to_evaluate: Traced | None  # (params, opt_state) -> params to evaluate, where they differ
     on_data: Measure  # holds the metrics too, when there is no validation
     on_validation: Measure | None
-    tol: Any
-    patience: Any
+    tol: Any  # an array, or None
+    patience: chex.Array | None
     gradient_blocks: Blocks | None = field(metadata=_STATIC)
     tol_blocks: Blocks | None = field(metadata=_STATIC)
     update_calls_loss: bool = field(metadata=_STATIC)
@@ -63,9 +65,14 @@ class Program:
         return frozenset().union(*(operation_names(f.codes[0].jaxpr) for f in self.functions))
 
     def descend(
-        self, now: Point, opt_state: Leaves, batch: Data, key: Any, factor: Any
+        self,
+        now: Point,
+        opt_state: Leaves,
+        batch: Data,
+        key: chex.PRNGKey | None,
+        factor: chex.Array | None,
     ) -> tuple[Point, Leaves, jax.Array, Leaves]:
-        def gradient(point: Point, batch: Data, key: Any) -> Any:
+        def gradient(point: Point, batch: Data, key: chex.PRNGKey | None) -> Any:
             return over_rows(
                 lambda rows: self.gradient(point, rows, key), batch, self.gradient_blocks
             )
@@ -75,10 +82,10 @@ class Program:
 
         return descend(gradient, update, now, opt_state, batch, key, factor)
 
-    def evaluation_key(self, seed: Any) -> Any:
+    def evaluation_key(self, seed: chex.Array) -> chex.PRNGKey | None:
         return key_data(seed, -1) if self.has_keys else None
 
-    def to_beat(self, xp: Any, start_scores: Any) -> Any:
+    def to_beat(self, xp: ModuleType, start_scores: chex.Array) -> Any:
         """With patience, the start has been seen too: its score, with lower being better."""
         if self.patience is None:
             return None
@@ -100,28 +107,36 @@ def evaluation_point(program: Program, lane: Lane) -> Point:
     return lane.now._replace(params=program.to_evaluate(lane.now.params, lane.opt_state))
 
 
-def _keep(lane: Lane, when: Any, point: Point) -> Lane:
+def _keep(lane: Lane, when: chex.Array, point: Point) -> Lane:
     current = (point.params, point.state)
     kept = jax.tree.map(lambda new, old: jnp.where(when, new, old), current, lane.kept)
     return lane._replace(kept=kept)
 
 
-def stop(lane: Lane, when: Any, status: Status) -> Lane:
+def stop(lane: Lane, when: chex.Array, status: Status) -> Lane:
     """Give a lane that is still running its last status."""
     return lane._replace(
         status=jnp.where(when & (lane.status == RUNNING), int(status), lane.status)
     )
 
 
-def _converge(program: Program, lane: Lane, value: Any, grads: Leaves, steps: Any) -> Lane:
+def _converge(
+    program: Program, lane: Lane, value: chex.Array, grads: Leaves, steps: chex.Numeric
+) -> Lane:
     met = (lane.status == RUNNING) & (norm(grads) < program.tol) & jnp.isfinite(value)
     lane = _keep(lane, met, evaluation_point(program, lane))
     return stop(lane._replace(steps=jnp.where(met, steps, lane.steps)), met, Status.CONVERGED)
 
 
 def step(
-    program: Program, lane: Lane, batch: Any, factor: Any, key: Any, number: Any, whole: bool
-) -> tuple[Lane, Any]:
+    program: Program,
+    lane: Lane,
+    batch: Data,
+    factor: chex.Array | None,
+    key: chex.PRNGKey | None,
+    number: chex.Numeric,
+    whole: bool,
+) -> tuple[Lane, jax.Array]:
     """One update, and the loss before it. `whole` says that the batch is all of the data."""
     now, opt_state, value, grads = program.descend(lane.now, lane.opt_state, batch, key, factor)
     if whole and program.tol is not None:
@@ -137,7 +152,7 @@ def _are_finite(leaves: Leaves) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
 
-def snapshot(program: Program, lane: Lane, steps: Any) -> Lane:
+def snapshot(program: Program, lane: Lane, steps: chex.Numeric) -> Lane:
     """Stop a lane whose params are no longer finite; otherwise they are the ones to return."""
     point = evaluation_point(program, lane)
     # A saturating loss can stay finite when the params have not.
@@ -147,17 +162,19 @@ def snapshot(program: Program, lane: Lane, steps: Any) -> Lane:
     return lane if program.patience is not None else _keep(lane, running, point)
 
 
-def loss_gradient(measure: Traced, point: Point, rows: Leaves, key: Any) -> tuple[Any, Leaves]:
+def loss_gradient(
+    measure: Traced, point: Point, rows: Leaves, key: chex.PRNGKey | None
+) -> tuple[jax.Array, Leaves]:
     """The loss in evaluation mode, and its gradient."""
 
-    def loss(params: Leaves) -> tuple[Any, None]:
+    def loss(params: Leaves) -> tuple[jax.Array, None]:
         return measure(point._replace(params=params), rows, key)[0], None
 
     (value, _), grads = value_and_ascent(loss, point.params)
     return value, grads
 
 
-def check(shared: TileInputs, lane: Lane, steps: Any) -> Lane:
+def check(shared: TileInputs, lane: Lane, steps: chex.Numeric) -> Lane:
     """Stop a lane whose gradient over all the data is below `tol`."""
     program, point = shared.program, evaluation_point(shared.program, lane)
     key = program.evaluation_key(lane.seed)
@@ -189,7 +206,7 @@ def evaluation(shared: TileInputs, lane: Lane) -> tuple[Lane, Leaves]:
     return stop(lane, lane.waits >= program.patience, Status.STALLED), scores
 
 
-def score(shared: TileInputs, point: Point, seed: Any) -> Leaves:
+def score(shared: TileInputs, point: Point, seed: chex.Array) -> Leaves:
     """The loss, the validation loss if there is one, and each metric."""
     program, key = shared.program, shared.program.evaluation_key(seed)
     scores = program.on_data(point, shared.data, key)

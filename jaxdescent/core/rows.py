@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import chex
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxdescent.core.state import Leaves
 from jaxdescent.core.traced import shape_of
@@ -16,7 +18,7 @@ _HOSTED: "weakref.WeakValueDictionary[int, Rows]" = weakref.WeakValueDictionary(
 _handles = itertools.count()
 
 
-def narrow(array: Any, name: str) -> Any:
+def narrow(array: chex.Array, name: str) -> Any:
     """The array in the dtype that JAX will use, or an error if a value would not survive."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype == dtype or not array.size:
@@ -32,7 +34,7 @@ def narrow(array: Any, name: str) -> Any:
     return narrowed
 
 
-def flattened_column(array: np.ndarray, dtype: Any) -> tuple[int, ...] | None:
+def flattened_column(array: np.ndarray, dtype: DTypeLike) -> tuple[int, ...] | None:
     """The first column, if any, that would lose over a hundredth of its range in this type."""
     if array.dtype.kind != "f" or array.dtype.itemsize <= np.dtype(dtype).itemsize:
         return None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -30,7 +31,7 @@ def alone(function: Callable[..., Any]) -> Callable[..., Any]:
 class Log(NamedTuple):
     """A stretch of history. Every array has a leading axis of slots."""
 
-    loss: Any  # summed over the slot's steps
+    loss: chex.Array  # summed over the slot's steps
     scores: Leaves
     params: Leaves
     status: Any = None  # one slot: at the end of the chunk
@@ -53,20 +54,20 @@ class ChunkShape:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Chunk:
-    count: Any  # rows of `segments` in use
+    count: chex.Array  # rows of `segments` in use
     segments: Segments  # with slots counted from the chunk's first
     ticks: Ticks
     window: Leaves | None  # when streaming: the rows that `ticks` refers to
     form: ChunkShape = field(metadata={"static": True})
 
 
-def _at(array: Any, index: Any) -> Any:
+def _at(array: chex.Array | None, index: chex.Numeric) -> Any:
     if array is None:
         return None
     return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
-def _put(array: Any, value: Any, index: Any) -> Any:
+def _put(array: chex.Array, value: chex.Array, index: chex.Numeric) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
@@ -89,14 +90,16 @@ def run_segment(
     data: Any = shared.data if chunk.window is None else chunk.window
     end = segment.begin + segment.full + segment.tail
 
-    def draw(seed: Any, number: Any) -> tuple[Any, Any]:
+    def draw(seed: chex.Array, number: chex.Numeric) -> tuple[Any, Any]:
         """The rows and the key of a step."""
         clock = form.own_clock
         own, place = (clock.ticks(seed, number, 1), 0) if clock else (ticks, number - ticks.first)
         return _at(own.rows, place), _at(own.key, place)
 
-    def step(number: Any, carry: tuple[Lane, Any], size: int | None, batch: Any = None) -> Any:
-        def inputs(seed: Any) -> tuple[Any, Any, bool]:
+    def step(
+        number: chex.Numeric, carry: tuple[Lane, Any], size: int | None, batch: Any = None
+    ) -> Any:
+        def inputs(seed: chex.Array) -> tuple[Any, Any, bool]:
             rows, key = draw(seed, number)
             return data if rows is None else batch or batch_of(data, rows[:size]), key, rows is None
 
@@ -105,12 +108,12 @@ def run_segment(
             return lanes.step(program, lane, batch, factor, key, number, whole)
 
         # Outside the lift, so that it is gathered once for all the lanes.
-        common = None if form.own_clock else inputs(None)
+        common = None if form.own_clock else inputs(lane.seed)
         factor = _at(ticks.factor, number - ticks.first)
         lane, value = lift(of_one)(carry[0])
         return lane, carry[1] + value
 
-    def step_and_fetch(turn: Any, carry: Any) -> Any:
+    def step_and_fetch(turn: chex.Numeric, carry: Any) -> Any:
         (batch, rows), number = carry[1], segment.begin + turn
         fetched = batch_of(data, rows), draw(lane.seed, number + 2)[0]
         return step(number, carry[0], None, batch), fetched
@@ -156,7 +159,7 @@ def advance(lift: Lift, lane: Lane, inputs: tuple[TileInputs, Chunk]) -> tuple[L
     def repeat(name: str, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
         return jax.lax.fori_loop(jnp.int32(0), count, body, carry)
 
-    def one_segment(row: Any, carry: tuple[Lane, Log]) -> tuple[Lane, Log]:
+    def one_segment(row: chex.Numeric, carry: tuple[Lane, Log]) -> tuple[Lane, Log]:
         segment = Segments(*(_at(column, row) for column in chunk.segments))
         part = Chunk(1, segment, chunk.ticks, chunk.window, chunk.form)
         return run_segment(lift, repeat, *carry, shared, part)

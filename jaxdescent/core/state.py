@@ -1,11 +1,12 @@
 """What one lane carries from step to step."""
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import numpy as np
 
-Leaves = list[Any]
+Leaves = list[chex.Array]
 
 
 class Status(IntEnum):
@@ -52,14 +53,14 @@ class Lane(NamedTuple):
     now: Point
     opt_state: Leaves
     kept: tuple[Leaves, Leaves]  # the params and state to return
-    status: Any
-    steps: Any
+    status: chex.Array
+    steps: chex.Numeric
     best: Any  # with patience: the best score so far, lower being better
     waits: Any  # with patience: evaluations since it improved
-    seed: Any
+    seed: chex.Array
 
 
-def first_lane(start: Point, opt_state: Leaves, best: Any, seed: Any) -> Lane:
+def first_lane(start: Point, opt_state: Leaves, best: chex.Array | None, seed: chex.Array) -> Lane:
     """A lane before its first step. Arrays may have a leading axis of lanes."""
     shape = start.hyper[0].shape
     return Lane(

@@ -1,8 +1,9 @@
 """When things happen in a run: the budget, cut into segments of uninterrupted steps."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import numpy as np
 
 
@@ -28,14 +29,14 @@ class Batching:
 class Segments(NamedTuple):
     """A table with a row for each segment. Its parts run in this order; flags are 0 or 1."""
 
-    begin: Any  # steps taken before it
-    full: Any  # steps on full batches
-    tail: Any  # flag: one step on the short last batch
-    snapshot: Any  # flag: keep the params, if they are finite
-    check: Any  # flag: test the full gradient against tol
-    evaluation: Any  # flag: evaluate, and apply patience
-    slot: Any  # where its losses go in the history
-    evaluation_slot: Any  # where its evaluation goes in the history
+    begin: chex.Array  # steps taken before it
+    full: chex.Array  # steps on full batches
+    tail: chex.Array  # flag: one step on the short last batch
+    snapshot: chex.Array  # flag: keep the params, if they are finite
+    check: chex.Array  # flag: test the full gradient against tol
+    evaluation: chex.Array  # flag: evaluate, and apply patience
+    slot: chex.Array  # where its losses go in the history
+    evaluation_slot: chex.Array  # where its evaluation goes in the history
 
 
 def ceil_div(a: int, b: int) -> int:

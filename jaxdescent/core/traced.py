@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import chex
 import jax
 import numpy as np
 from jax.extend import core
@@ -24,7 +25,7 @@ T = TypeVar("T")
 _IDENTITY = re.compile(r"0x[0-9a-f]{8,}")
 
 
-def shape_of(tree: Any) -> Any:
+def shape_of(tree: chex.ArrayTree) -> Any:
     """The tree with each array replaced by its shape and dtype."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
@@ -142,7 +143,7 @@ class Traced:
         return self.codes[0].outputs
 
 
-def lasting_digests(tree: Any) -> tuple[str, ...]:
+def lasting_digests(tree: chex.ArrayTree) -> tuple[str, ...]:
     """Of each trace in a pytree."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
     return tuple(c.lasting_digest for node in nodes if isinstance(node, Traced) for c in node.codes)

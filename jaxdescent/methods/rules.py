@@ -6,6 +6,7 @@ In the equations, g is the gradient, lr the learning rate and t the step, from 1
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -30,13 +31,15 @@ def _lift(
 ) -> Optimizer:
     """Lift `(t, g, *moments) -> (direction, *moments)` to pytrees; a moment is (fill, dtype)."""
 
-    def init(params: Any) -> RuleState:
+    def init(params: optax.Params) -> RuleState:
         return RuleState(
             jnp.zeros((), jnp.int32) if counts else None,
             tuple(optax.tree.full_like(params, fill, dtype) for fill, dtype in moments),
         )
 
-    def update(grads: Any, state: RuleState, params: Any = None) -> tuple[Any, RuleState]:
+    def update(
+        grads: optax.Updates, state: RuleState, params: optax.Params = None
+    ) -> tuple[Any, RuleState]:
         steps = None if state.steps is None else state.steps + 1
         leaves, tree = jax.tree.flatten(grads)
         results = []
@@ -69,16 +72,16 @@ def _root_flat_at_zero(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     return jax.jvp(masked, primals, tangents)
 
 
-def _average(mean: Array, value: Array, decay: Any) -> Array:
+def _average(mean: Array, value: Array, decay: chex.Numeric) -> Array:
     return (1 - decay) * value + decay * mean
 
 
-def _unbias(mean: Array, decay: Any, t: Array) -> Array:
+def _unbias(mean: Array, decay: chex.Numeric, t: Array) -> Array:
     # One division for the whole array: dividing each element is several times slower.
     return mean * (1 / (1 - decay**t)).astype(mean.dtype)
 
 
-def _velocity(decay: Any, nesterov: bool, dtype: DTypeLike | None = None) -> Optimizer:
+def _velocity(decay: chex.Numeric, nesterov: bool, dtype: DTypeLike | None = None) -> Optimizer:
     if decay is None:
         return optax.identity()
 

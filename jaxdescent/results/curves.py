@@ -12,13 +12,13 @@ from jaxdescent.results.runs import SweepRecord
 class Course(NamedTuple):
     """Of each curve, as far as its run got."""
 
-    first: Any
-    lowest: Any  # of its means over eighths
-    last: Any  # its mean over the last eighth
-    fall: Any  # from its third quarter to its fourth
-    doubt: Any  # how much of that fall noise could be
-    wiggle: Any  # its mean movement in the second half, beyond what goes one way
-    wanders: Any  # whether its net fall there is at most half of its movement
+    first: np.ndarray
+    lowest: np.ndarray  # of its means over eighths
+    last: np.ndarray  # its mean over the last eighth
+    fall: np.ndarray  # from its third quarter to its fourth
+    doubt: np.ndarray  # how much of that fall noise could be
+    wiggle: np.ndarray  # its mean movement in the second half, beyond what goes one way
+    wanders: np.ndarray  # whether its net fall there is at most half of its movement
 
 
 def course_of(curves: np.ndarray, counts: np.ndarray) -> Course:

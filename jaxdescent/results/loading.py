@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -22,6 +23,7 @@ from jaxdescent.results.sweep import Sweep
 from jaxdescent.runtime import archive
 from jaxdescent.runtime.landscape import Deferred
 from jaxdescent.runtime.progress import Paused, Progress
+from jaxdescent.trace.config import Tree
 from jaxdescent.trace.frameworks import unpack
 from jaxdescent.trace.job import Outcome
 
@@ -62,7 +64,7 @@ def _progress(saved: dict[str, Any]) -> Progress:
 class _Merged(Packaging):
     """With no model to follow, its weights and inner state are merged into one nested dict."""
 
-    def join(self, weights: Any, inner: Any) -> Any:
+    def join(self, weights: chex.ArrayTree, inner: chex.ArrayTree) -> Any:
         if not (isinstance(weights, dict) and isinstance(inner, dict)):
             return inner if weights is None else weights
         return {name: self.join(weights.get(name), inner.get(name)) for name in weights | inner}
@@ -93,7 +95,7 @@ def _shaped_like(template: Any, saved: Any, argument: str, shape_of: Callable[[A
 
 
 class _Builder:
-    def __init__(self, like: Any, like_state: Any):
+    def __init__(self, like: Tree, like_state: Tree):
         self.like, self.like_state = like, like_state
 
     def layout(self, parts: tuple[Any, ...], kept: Any = None, is_path: bool = False) -> Layout:

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 from scipy import special
 
 NEIGHBOURHOOD = 0.1  # decades within which rates behave alike
@@ -25,12 +26,12 @@ def half_width(samples: np.ndarray, confidence: float = 0.95) -> np.ndarray:
     return quantile * samples.std(axis=-1, ddof=1) / math.sqrt(count)
 
 
-def rounding(value: Any, dtype: Any) -> Any:
+def rounding(value: Any, dtype: DTypeLike) -> Any:
     """About two units in the last place."""
     return np.finfo(dtype).eps * np.abs(value)
 
 
-def negligible(best: float, gain: float, dtype: Any, share: float = 1e-3) -> float:
+def negligible(best: float, gain: float, dtype: DTypeLike, share: float = 1e-3) -> float:
     """A gap to the best that is rounding, or only this `share` of it and of what it gained."""
     gain = max(gain, 0) if math.isfinite(gain) else 0
     return float(rounding(best, dtype) + 1e-10 * gain + share * min(abs(best), gain))

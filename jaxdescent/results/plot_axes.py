@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
 
 
 def literal(text: Any) -> Any:
@@ -14,7 +15,7 @@ def literal(text: Any) -> Any:
     return " " * str(text).startswith("_") + str(text).replace("$", r"\$")
 
 
-def draw(drawers: dict[str, Callable[[Any], None]], kind: str, ax: Any) -> Any:
+def draw(drawers: dict[str, Callable[[Any], None]], kind: str, ax: Axes | None) -> Axes:
     if kind not in drawers:
         raise ValueError(f"kind is {kind!r}; give one of {', '.join(map(repr, drawers))}")
     ax = ax or plt.subplots(layout="constrained")[1]
@@ -31,6 +32,6 @@ def is_wide(values: np.ndarray) -> bool:
     return bool(values.size and values.min() >= 0 and values.max() > 10 * values.min())
 
 
-def scale_y(ax: Any) -> None:
+def scale_y(ax: Axes) -> None:
     values = np.concatenate([np.zeros(0), *(np.ravel(line.get_ydata()) for line in ax.lines)])
     ax.set_yscale("log" if is_wide(values.astype(float)) else "linear")

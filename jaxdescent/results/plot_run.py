@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from matplotlib.axes import Axes
 
 from jaxdescent.results.plot_axes import draw, literal, scale_y
 from jaxdescent.results.record import RunRecord, Surface
 
 
-def draw_curve(ax: Any, run: RunRecord, label: str | None, colour: Any = None) -> Any:
+def draw_curve(ax: Axes, run: RunRecord, label: str | None, colour: Any = None) -> Any:
     style = ":" if run.status == "diverged" else "-"
     (line,) = ax.plot(run.history.step, run.history.loss, style, color=colour, label=literal(label))
     ax.set(xlabel="step", ylabel="loss")
@@ -18,7 +19,7 @@ def draw_curve(ax: Any, run: RunRecord, label: str | None, colour: Any = None) -
     return line
 
 
-def _run_curves(ax: Any, run: RunRecord, label: str | None) -> None:
+def _run_curves(ax: Axes, run: RunRecord, label: str | None) -> None:
     history = run.history
     if history.validation_loss is None:
         draw_curve(ax, run, label)
@@ -53,7 +54,7 @@ def _points(run: RunRecord) -> tuple[np.ndarray, Callable[[Any], Any]]:
     return points, to_params
 
 
-def draw_paths(ax: Any, runs: Sequence[tuple[RunRecord, Any]], label: str | None, f: Any) -> None:
+def draw_paths(ax: Axes, runs: Sequence[tuple[RunRecord, Any]], label: str | None, f: Any) -> None:
     paths = [_points(run)[0] for run, _ in runs]
     first, to_params = runs[0][0], _points(runs[0][0])[1]
     surface: Surface | None = (
@@ -94,7 +95,7 @@ def draw_paths(ax: Any, runs: Sequence[tuple[RunRecord, Any]], label: str | None
     ax.set_xlim(low[0], high[0])
 
 
-def plot_run(run: RunRecord, kind: str, ax: Any, label: str | None, f: Any) -> Any:
+def plot_run(run: RunRecord, kind: str, ax: Axes | None, label: str | None, f: Any) -> Any:
     drawers = {
         "curves": lambda ax: _run_curves(ax, run, label),
         "path": lambda ax: draw_paths(ax, [(run, None)], label, f),

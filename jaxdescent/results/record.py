@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import numpy as np
+import optax
 
 from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import STATUS_NAMES
@@ -36,7 +38,7 @@ class Legend(NamedTuple):
     made_by: Recipe | None  # None in a file of format version 1
     surface: Surface | None = None
 
-    def named(self, scores: Any) -> dict[str, Any]:
+    def named(self, scores: chex.Array) -> dict[str, Any]:
         """The columns of the last axis. An evaluation on held-out rows has no "loss"."""
         names = self.score_names[len(self.score_names) - scores.shape[-1] :]
         return {name: scores[..., column] for column, name in enumerate(names)}
@@ -57,10 +59,10 @@ class History(NamedTuple):
     run's result. `validation_loss` and `metrics` were taken at `evaluation_step`.
     """
 
-    step: Any
+    step: chex.Array
     loss: Any
     params: Any
-    evaluation_step: Any
+    evaluation_step: chex.Array
     validation_loss: Any
     metrics: dict[str, Any]
 
@@ -97,7 +99,7 @@ class RunRecord:
     learning_rate: Any  # None if the optimizer came built
     history: History
     settings: dict[str, Any]  # its other values: from `settings`, a grid or a table of trials
-    opt_state: Any  # None unless the run could go on from it
+    opt_state: optax.OptState | None  # None unless the run could go on from it
     seed: int | None
     engine: str
     engine_reason: str

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -114,7 +115,12 @@ def _run(legend: Legend, kept: Any, scores: dict[str, Any], **rest: Any) -> Run:
 
 
 def run_of(
-    legend: Legend, outcome: Outcome, lane: int, rate: Any, settings: dict[str, Any], **about: Any
+    legend: Legend,
+    outcome: Outcome,
+    lane: int,
+    rate: chex.Numeric | None,
+    settings: dict[str, Any],
+    **about: Any,
 ) -> Run:
     steps, scores = int(outcome.steps[lane]), outcome.scores[lane]
     row = np.searchsorted(outcome.kept_lanes, lane)
@@ -155,7 +161,7 @@ def _on_device(layout: Layout, params: Any, state: Any) -> Any:
     return jax.tree.map(to_device, (narrowed, state))
 
 
-def traced_run(legend: Legend, outcome: Outcome, rate: Any, opt_state: Any) -> Run:
+def traced_run(legend: Legend, outcome: Outcome, rate: chex.Numeric | None, opt_state: Any) -> Run:
     """Under a transformation shapes are fixed, so the history is NaN after the run has stopped."""
     step = np.append(0, legend.history_steps)
     losses = jnp.append(legend.mean_losses(outcome.losses), jnp.nan)

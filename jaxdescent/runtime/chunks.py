@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -81,7 +82,7 @@ class Chunks:
         table = self._table(self.job.timeline.segments(0, 1))
         return shape_of(Chunk(*table, ticks, window, self.form))
 
-    def build(self, seed: Any, segments: Segments) -> Chunk:
+    def build(self, seed: chex.Array, segments: Segments) -> Chunk:
         first = np.asarray(segments.begin[0])
         if self._ticks is None:
             ticks = Ticks(first, None, None, None)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -49,7 +50,7 @@ def _first_key(job: Job) -> np.ndarray | None:
 
 
 def _gradient(
-    function: Traced, data: Data, point: Point, key: Any, blocks: Blocks | None
+    function: Traced, data: Data, point: Point, key: chex.PRNGKey | None, blocks: Blocks | None
 ) -> Leaves:
     return over_rows(lambda rows: function(point, rows, key)[2], data, blocks)
 
@@ -69,7 +70,11 @@ def _whole_gradient(job: Job, shared: TileInputs, memory: int) -> Leaves | None:
 
 
 def _first_step(
-    shared: TileInputs, point: Point, factor: Any, key: Any, size: int | None
+    shared: TileInputs,
+    point: Point,
+    factor: chex.Array | None,
+    key: chex.PRNGKey | None,
+    size: int | None,
 ) -> tuple[Any, Any, Any]:
     program, data = shared.program, shared.data
     if size:

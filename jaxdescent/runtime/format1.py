@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -24,7 +25,7 @@ def _digest(parts: Iterable[str]) -> str:
     return hashlib.sha256("".join(parts).encode()).hexdigest()
 
 
-def _of_arrays(tree: Any) -> str:
+def _of_arrays(tree: chex.ArrayTree) -> str:
     return _digest(map(array_digest, jax.tree.leaves(tree)))
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 import xxhash
@@ -35,7 +36,7 @@ class OtherCallError(ValueError):
         return OtherCallError, self._parts
 
 
-def _digest(tree: Any, text: str = "") -> int:
+def _digest(tree: chex.ArrayTree, text: str = "") -> int:
     """Every call takes one of all its data, so it must be far faster than a cryptographic hash."""
     state = xxhash.xxh3_64(text.encode())
     for leaf in jax.tree.leaves(tree):

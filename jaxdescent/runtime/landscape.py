@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
@@ -85,12 +86,17 @@ def _on_rows(job: Job, function: Callable[..., Any]) -> Callable[[np.ndarray], n
     return call
 
 
-def _key(seed: Any) -> Any:
+def _key(seed: chex.Array | None) -> Any:
     return None if seed is None else key_data(seed, -1)
 
 
 def _hessian_times(
-    measure: Traced, point: Point, data: Data, seed: Any, vector: Any, blocks: Blocks | None
+    measure: Traced,
+    point: Point,
+    data: Data,
+    seed: chex.Array | None,
+    vector: Any,
+    blocks: Blocks | None,
 ) -> Any:
     flat, unravel = ravel_pytree(point.params)
 
@@ -138,7 +144,12 @@ def stability_limit(job: Job) -> Deferred:
 
 
 def _heights(
-    measure: Traced, point: Point, data: Data, seed: Any, places: Any, blocks: Blocks | None
+    measure: Traced,
+    point: Point,
+    data: Data,
+    seed: chex.Array | None,
+    places: Any,
+    blocks: Blocks | None,
 ) -> Any:
     unravel = ravel_pytree(point.params)[1]
 

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 from tqdm import tqdm
@@ -159,7 +160,9 @@ class Ledger:
             entries = scores[rows[:, None], evaluated - segments.evaluation_slot[0]]
             self.outcome.evaluations[lanes[:, None], evaluated, column] = entries
 
-    def write_result(self, lanes: np.ndarray, status: Any, steps: Any, kept: Any) -> None:
+    def write_result(
+        self, lanes: np.ndarray, status: chex.Array, steps: chex.Numeric, kept: Any
+    ) -> None:
         self.outcome.status[lanes], self.outcome.steps[lanes] = status, steps
         rows = self._rows(lanes)
         for stored, new in zip(*map(jax.tree.leaves, (self.outcome.kept, kept)), strict=True):

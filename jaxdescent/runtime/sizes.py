@@ -1,8 +1,8 @@
 """The memory and work that a job's lanes need."""
 
 import math
-from typing import Any
 
+import chex
 import jax
 
 from jaxdescent.core.blocks import Blocks
@@ -11,7 +11,7 @@ from jaxdescent.core.traced import Traced
 from jaxdescent.trace.job import Job
 
 
-def nbytes(tree: Any) -> int:
+def nbytes(tree: chex.ArrayTree) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -14,7 +15,7 @@ from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.job import Job
 
 
-def take(tree: Any, index: Any) -> Any:
+def take(tree: chex.ArrayTree, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 

@@ -1,12 +1,13 @@
 """A call's data and start as arrays, and the jobs that are built from them."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
 from jaxdescent.core.clock import Clock
 from jaxdescent.core.flat import always_zero, arguments_read
@@ -125,6 +126,15 @@ class Study:
         heights = None if is_transformed() else surface(job)
         return Legend(self.start.layout, config.score_names, *steps, recipe, heights)
 
+    def _trace_key(self, factory: Factory, axes: Axes) -> Hashable:
+        """All that a program depends on and that can differ within one call."""
+        slots = self.start.layout.slots
+        constants = [s.value for s in slots if s.role == "constant" and self.start.is_drawn]
+        fixed = [*axes.fixed.values(), *constants, factory.source]
+        shapes = [(leaf.shape[1:], leaf.dtype) for leaf in (*self.start.params, *self.start.state)]
+        settings = axes.traced, axes.integers, tuple(axes.fixed), factory.axes, factory.number
+        return *settings, *map(id, fixed), *shapes, self.validation.count
+
     def job(self, factory: Factory, hyper: Leaves, axes: Axes, lanes: int) -> Job:
         """`lanes` counts those of the whole call, which may have several jobs."""
         config, start, objective = self.config, self.start, self._objective(self.start, axes)
@@ -133,17 +143,12 @@ class Study:
         memory = None if is_transformed() else self.machine.memory
         schedule = trace_schedule(config.schedule, timeline.steps, start.dtype)
         point = take(Point(start.params, start.state, hyper), (0, ...))
-        program, opt_state = trace_program(
-            config,
-            objective,
-            factory,
-            point,
-            self.data,
-            self.validation,
-            self.batching,
-            schedule,
-            memory,
-        )
+        key = self._trace_key(factory, axes)
+        if key not in config.traces:
+            rows = self.data, self.validation, self.batching
+            traced = trace_program(config, objective, factory, point, *rows, schedule, memory)
+            config.traces[key] = *traced, objective  # which keeps alive what the key knows by id
+        program, opt_state, _ = config.traces[key]
         carried = program.gradient.outputs[1]
         state = [leaf.astype(new.dtype) for leaf, new in zip(start.state, carried, strict=True)]
         return Job(
@@ -166,7 +171,7 @@ class Study:
         )
 
 
-def lane_values(hyper: Leaves, traced: tuple[str, ...], dtype: Any) -> Leaves:
+def lane_values(hyper: Leaves, traced: tuple[str, ...], dtype: DTypeLike) -> Leaves:
     """The rates and the traced settings, in the type that lanes hold them in."""
     names = ("learning_rate", *traced)
     return [narrow(values, name).astype(dtype) for values, name in zip(hyper, names, strict=True)]

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxdescent.core.alike import Unfolded, compute_alike
 from jaxdescent.core.flat import Flat, arguments_read, flatten
@@ -34,7 +35,7 @@ def are_integers(values: list[Any]) -> bool:
     return all(isinstance(value, numbers.Integral) for value in values)
 
 
-def fits_in_lanes(values: list[Any], dtype: Any) -> bool:
+def fits_in_lanes(values: list[Any], dtype: DTypeLike) -> bool:
     """Whether lanes can carry these values as floats of this type."""
     if isinstance(values[0], jax.core.Tracer):
         return not values[0].shape and jnp.issubdtype(values[0].dtype, jnp.floating)

@@ -68,7 +68,7 @@ def _unbundle(bundle: Bundled) -> optax.Params:
 
 
 def bundled(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    def update(grads: Any, state: optax.OptState, params: Any = None) -> Any:
+    def update(grads: optax.Updates, state: optax.OptState, params: Any = None) -> Any:
         updates: Any
         updates, state = optimizer.update(_bundle(grads), state, _bundle(params))  # type: ignore[arg-type]
         return _unbundle(updates), state

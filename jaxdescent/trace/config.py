@@ -1,9 +1,9 @@
 """One call's arguments, once they are checked. `jaxdescent.fit` says what each means."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import chex
 import numpy as np
@@ -51,6 +51,8 @@ class Config:
     checkpoint: Path | None
     halvings: int  # by `prune`
     keep: Literal["all", "best", "state"]
+    # What the call has traced so far. Its copies share it, as `tune` goes on to other seeds.
+    traces: dict[Hashable, Any]
 
     @property
     def score_names(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -27,9 +28,9 @@ def streams(rows: Rows, memory: int | None) -> bool:
 
 
 def _in_blocks(
-    function: Traced, point: Point, rows: Rows, key: Any, size: int, hosted: bool
+    function: Traced, point: Point, rows: Rows, key: chex.PRNGKey | None, size: int, hosted: bool
 ) -> Blocks:
-    def whole(point: Point, data: Any, key: Any) -> Any:
+    def whole(point: Point, data: Any, key: chex.PRNGKey | None) -> Any:
         return over_rows(lambda batch: function(point, batch, key), data, Blocks(size))
 
     def build() -> Blocks:
@@ -44,7 +45,7 @@ def choose_blocks(
     function: Traced,
     point: Point,
     rows: Rows,
-    key: Any,
+    key: chex.PRNGKey | None,
     memory: int | None,
     limits: tuple[int, int],
     refusal: Callable[[str], str],

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import chex
 import jax
 
 from jaxdescent.core.layout import Packaging
+from jaxdescent.trace.config import Tree
 from jaxdescent.trace.objective import keywords
 
 _LINEN_COLLECTIONS = {"batch_stats", "cache", "constants", "intermediates", "perturbations"}
 
 
-def _modules(tree: Any, library: str) -> list[Any]:
+def _modules(tree: chex.ArrayTree, library: str) -> list[Any]:
     if library not in sys.modules:
         return []
     kind = sys.modules[library].Module
@@ -26,7 +28,7 @@ def is_equinox(node: Any) -> bool:
 
 
 class Equinox(Packaging):
-    def for_evaluation(self, model: Any) -> Any:
+    def for_evaluation(self, model: Tree) -> Any:
         # Equinox's own inference_mode fails on a model that has been through eqx.partition.
         def switched(path: Any, leaf: Any) -> Any:
             return True if getattr(path[-1], "name", "") == "inference" else leaf
@@ -40,15 +42,17 @@ class Nnx(Packaging):
 
     graph: Any
 
-    def join(self, weights: Any, inner: Any) -> Any:
+    def join(self, weights: chex.ArrayTree, inner: chex.ArrayTree) -> Any:
         return sys.modules["flax.nnx"].merge(self.graph, weights, inner)
 
-    def for_evaluation(self, model: Any) -> Any:
+    def for_evaluation(self, model: Tree) -> Any:
         for module in _modules(model, "flax.nnx"):
             module.eval()
         return model
 
-    def call(self, function: Any, model: Any, inner: Any, /, *args: Any, **named: Any) -> Any:
+    def call(
+        self, function: Any, model: Tree, inner: chex.ArrayTree, /, *args: Any, **named: Any
+    ) -> Any:
         value = function(model, *args, **named)
         # Looked up by path, since the call may have added variables, such as sown values.
         after = dict(jax.tree.leaves_with_path(sys.modules["flax.nnx"].state(model)))
@@ -62,10 +66,12 @@ class Linen(Packaging):
     container: type
     updates_expected: bool
 
-    def join(self, weights: Any, inner: Any) -> Any:
+    def join(self, weights: chex.ArrayTree, inner: chex.ArrayTree) -> Any:
         return self.container({**weights, **inner})
 
-    def call(self, function: Any, model: Any, inner: Any, /, *args: Any, **named: Any) -> Any:
+    def call(
+        self, function: Any, model: Tree, inner: chex.ArrayTree, /, *args: Any, **named: Any
+    ) -> Any:
         if "state" in named:
             return function(model, *args, **named), inner
         if "state" in keywords(function, 1 + len(args)):
@@ -89,7 +95,7 @@ class Linen(Packaging):
         return value, jax.tree.structure(inner).unflatten(updated)
 
 
-def unpack(model: Any) -> tuple[Packaging, Any, Any]:
+def unpack(model: Tree) -> tuple[Packaging, Any, Any]:
     """How the model is put together, its weights, and its inner state."""
     if _modules(model, "flax.nnx"):
         nnx = sys.modules["flax.nnx"]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import numpy as np
 
@@ -42,7 +43,7 @@ class Job:
     def tiles_by_seed(self) -> bool:
         return self.clock.depends_on_seed and not self.mixes_seeds
 
-    def seed_of(self, lanes: Any) -> np.ndarray:
+    def seed_of(self, lanes: chex.Numeric) -> np.ndarray:
         return np.asarray(self.seeds[lanes % len(self.seeds)])
 
     @property
@@ -90,15 +91,15 @@ class Job:
 class Outcome(NamedTuple):
     """Arrays with a leading axis of lanes. `kept` has rows only for the lanes in `kept_lanes`."""
 
-    status: Any
-    steps: Any
-    scores: Any  # the loss, the validation loss if there is one, then each metric
-    start_scores: Any
-    losses: Any  # summed over each slot of the history
-    evaluations: Any
+    status: chex.Array
+    steps: chex.Numeric
+    scores: chex.Array  # the loss, the validation loss if there is one, then each metric
+    start_scores: chex.Array
+    losses: chex.Array  # summed over each slot of the history
+    evaluations: chex.Array
     path: Leaves  # the params at the start and after each slot, if they are recorded
     kept: tuple[Leaves, Leaves]
-    kept_lanes: Any
+    kept_lanes: chex.Array
 
 
 def merge(outcomes: Sequence[Outcome], lanes: Sequence[np.ndarray]) -> Outcome:

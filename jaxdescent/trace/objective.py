@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
 from jaxdescent.core.descent import apply_optimizer, value_and_ascent
 from jaxdescent.core.layout import Layout
@@ -41,7 +43,7 @@ def requests(function: Callable[..., Any], arguments: int) -> set[str]:
     return keywords(function, 1 + arguments) - ({"key", "training"} & set(fixed))
 
 
-def as_scalar(value: Any, name: str) -> Any:
+def as_scalar(value: Any, name: str) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int):
         raise TypeError(
             f"{name} returned a {type(value).__name__}; return one number (only a loss with a "
@@ -77,7 +79,7 @@ class Objective:
     layout: Layout
     axes: Axes
     data_tree: Any  # None when there is no data
-    dtype: Any  # of losses and metrics
+    dtype: DTypeLike  # of losses and metrics
 
     def reads(self, name: str) -> bool:
         """Whether the loss or a metric asks for this."""
@@ -90,8 +92,14 @@ class Objective:
         return KEY if self.reads("key") else None
 
     def _call(
-        self, function: Any, name: str, point: Point, batch: Leaves, key: Any, training: bool
-    ) -> tuple[Any, Leaves]:
+        self,
+        function: Any,
+        name: str,
+        point: Point,
+        batch: Leaves,
+        key: chex.PRNGKey | None,
+        training: bool,
+    ) -> tuple[jax.Array, Leaves]:
         packaging = self.layout.packaging
         weights, inner, outer = jax.tree.map(
             # A NumPy table cannot be indexed by a traced batch.
@@ -108,6 +116,7 @@ class Objective:
         if outer is not None:
             offered["state"] = outer
         if "key" in wanted:
+            assert key is not None
             offered["key"] = jax.random.wrap_key_data(key, impl="threefry2x32")
         named = {word: value for word, value in offered.items() if word in wanted}
         args = () if self.data_tree is None else (self.data_tree.unflatten(batch),)
@@ -122,11 +131,15 @@ class Objective:
         state = self.layout.carried(weights, inner, outer) if training else point.state
         return as_scalar(value, name).astype(self.dtype), state
 
-    def train(self, point: Point, batch: Leaves, key: Any) -> tuple[Any, Leaves]:
+    def train(
+        self, point: Point, batch: Leaves, key: chex.PRNGKey | None
+    ) -> tuple[jax.Array, Leaves]:
         """The loss in training mode, and the state after it."""
         return self._call(self.loss, "loss", point, batch, key, training=True)
 
-    def gradient(self, point: Point, batch: Leaves, key: Any) -> tuple[Any, Leaves, Leaves]:
+    def gradient(
+        self, point: Point, batch: Leaves, key: chex.PRNGKey | None
+    ) -> tuple[jax.Array, Leaves, Leaves]:
         """The loss in training mode, the state after it, and the direction of steepest ascent."""
 
         def loss(params: Leaves) -> Any:
@@ -155,7 +168,9 @@ class Objective:
         params, opt_state = apply_optimizer(optimizer, *trees, value, value_fn)
         return jax.tree.leaves(params), opt_state
 
-    def measure(self, point: Point, batch: Leaves, key: Any, *, metrics: bool) -> Leaves:
+    def measure(
+        self, point: Point, batch: Leaves, key: chex.PRNGKey | None, *, metrics: bool
+    ) -> Leaves:
         """The loss in evaluation mode, then each metric if asked."""
         functions = {"loss": self.loss}
         if metrics:
@@ -163,7 +178,7 @@ class Objective:
         return [self._call(f, name, point, batch, key, False)[0] for name, f in functions.items()]
 
 
-def _following(old: Any, new: Any) -> Any:
+def _following(old: jax.Array, new: jax.Array) -> jax.Array:
     """The new value of a state's leaf, in a type that holds the old one too."""
     if old.shape != new.shape:
         raise ValueError(

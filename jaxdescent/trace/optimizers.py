@@ -6,6 +6,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -82,7 +83,7 @@ class Factory:
         parameters = inspect.signature(self.source).parameters.values()
         return any(p.kind is p.VAR_KEYWORD for p in parameters)
 
-    def __call__(self, rate: Any, values: dict[str, Any]) -> Optimizer:
+    def __call__(self, rate: chex.Numeric, values: dict[str, Any]) -> Optimizer:
         if self.is_built:
             return optax.chain(self.source, optax.scale(rate))
         named = {name: values[name] for name in self.axes}
@@ -173,7 +174,11 @@ Parts = tuple[Traced, Traced, Traced | None, bool, Any]
 
 
 def trace_optimizer(
-    factory: Factory, objective: Objective, point: Point, factor: Any, loss_inputs: list[Any]
+    factory: Factory,
+    objective: Objective,
+    point: Point,
+    factor: chex.Array | None,
+    loss_inputs: list[Any],
 ) -> Parts:
     """`loss_inputs` holds a (batch, key) for each shape of batch."""
     arguments = objective, point, factor, loss_inputs
@@ -218,7 +223,11 @@ def _refuse_if_the_type_matters(factory: Factory, parts: Parts, arguments: Any) 
 
 
 def _trace_optimizer(
-    factory: Factory, objective: Objective, point: Point, factor: Any, loss_inputs: list[Any]
+    factory: Factory,
+    objective: Objective,
+    point: Point,
+    factor: chex.Array | None,
+    loss_inputs: list[Any],
 ) -> Parts:
     layout, seen = objective.layout, dict[str, Any]()
 

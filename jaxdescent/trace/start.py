@@ -2,8 +2,10 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,7 @@ from jaxdescent.core.layout import Layout, Slot, path_names
 from jaxdescent.core.rows import narrow, owned
 from jaxdescent.core.state import Leaves
 from jaxdescent.core.traced import array_digest, is_transformed
-from jaxdescent.trace.config import Config
+from jaxdescent.trace.config import Config, Tree
 from jaxdescent.trace.data import is_typed_out
 from jaxdescent.trace.frameworks import Linen, Nnx, is_equinox, unpack
 
@@ -48,7 +50,7 @@ def _kind(leaf: Any) -> str:
     return "integer" if jnp.issubdtype(dtype, jnp.integer) else "other"
 
 
-def _marks(weights: Any, trainable: Any) -> list[bool | None]:
+def _marks(weights: chex.ArrayTree, trainable: Tree) -> list[bool | None]:
     """For each leaf of the weights: False if it is frozen, True if it is itself marked to train."""
     paths = [path_names(path) for path, _ in jax.tree.leaves_with_path(weights)]
     if trainable is None:
@@ -67,13 +69,13 @@ def _marks(weights: Any, trainable: Any) -> list[bool | None]:
     return marks
 
 
-def _in_equinox(weights: Any) -> list[bool]:
+def _in_equinox(weights: chex.ArrayTree) -> list[bool]:
     nodes = jax.tree.leaves(weights, is_leaf=is_equinox)
     return [is_equinox(node) for node in nodes for _ in jax.tree.leaves(node)]
 
 
 def _stack(values: Sequence[Any], name: str, as_float: bool = False) -> Any:
-    xp: Any = jnp if is_transformed() else np
+    xp: ModuleType = jnp if is_transformed() else np
     arrays = [xp.asarray(raw_bits(value)) for value in values]
     if len({array.shape for array in arrays}) > 1:
         raise ValueError(f"{name} has a different shape for each seed; return the same shapes")
@@ -141,7 +143,7 @@ def _used_as_numbers(
     return set().union(*alone) if alone else None
 
 
-def split_start(models: Sequence[Any], state: Any, trainable: Any, reads: Reads | None) -> Start:
+def split_start(models: Sequence[Any], state: Any, trainable: Tree, reads: Reads | None) -> Start:
     """`models` holds the start of each seed, or the one start of them all."""
     packaging, weights, _ = unpack(models[0])
     leaves, marks, in_modules = (

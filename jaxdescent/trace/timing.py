@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxdescent.core.timeline import Batching, Timeline, ceil_div, history_stride
 from jaxdescent.core.traced import Traced, trace
@@ -67,7 +68,7 @@ def read_timeline(
     )
 
 
-def trace_schedule(schedule: Any, steps: int, dtype: Any) -> Traced | None:
+def trace_schedule(schedule: Any, steps: int, dtype: DTypeLike) -> Traced | None:
     if schedule is None:
         return None
 
