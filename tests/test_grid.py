@@ -211,3 +211,13 @@ def test_special_cases_and_rounding_are_those_of_python(target, values):
     )
     found = [result[0, n].params for n in range(len(values))]
     np.testing.assert_allclose(found, [float(target(a)) for a in values], rtol=1e-6)
+
+
+def test_a_special_case_is_seen_anywhere_on_a_long_axis():
+    def f(w, c):
+        return q(w - (9.0 if type(c) is float and c == 0.37 else c))
+
+    grid = {"c": [n / 100 for n in range(21, 39)]}
+    assert (
+        jd.sweep(f, 0.0, optimizer="sgd", learning_rates=[1], grid=grid, steps=1)[0, 16].params == 9
+    )

@@ -307,3 +307,13 @@ def test_advice_to_go_lower_names_the_limit_of_plain_descent():
         lambda w: 5e9 * w**2, 1.0, optimizer="sgd", learning_rates=[0.01, 1], steps=50
     )
     assert "below 2e-10" in result.verdict.advice
+
+
+@pytest.mark.parametrize("drift", [lambda count: 0.9**count, lambda count: count])
+def test_a_counter_in_the_loss_is_neither_gain_nor_rest(drift):
+    def f(w, state):
+        return (w - 1) ** 2 / 2 + drift(state), state + 1
+
+    rates = [1e-4, 1e-3, 1e-2]
+    verdict = jd.sweep(f, 0.0, state=0.0, optimizer="sgd", steps=30, learning_rates=rates).verdict
+    assert verdict.regimes == ("too slow", "too slow", "good") and "above 0.01" in verdict.advice

@@ -150,4 +150,5 @@ def checked(given: Mapping[str, Any]) -> Config:
         args["halvings"] = DEFAULT_HALVINGS if prune else 0
     else:
         args["halvings"] = whole_number("prune", prune, 0)
-    return Config(**args | {"traces": {}})
+    args["traces"] = {}
+    return Config(**args)

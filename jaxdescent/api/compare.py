@@ -1,5 +1,7 @@
 """`compare`: ranks optimizers and batch sizes, each at its own best rate."""
 
+from __future__ import annotations  # so that help() shows the aliases by name
+
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
@@ -66,7 +68,7 @@ def compare(
     seeds: int | Sequence[int] | None = None,
     grid: Mapping[str, Any] | None = None,
     prune: bool | int = False,
-    keep: Literal["all", "best", "state"] = "all",
+    keep: Literal["all", "best"] = "all",
     optimizer: Optimizer | None = None,
     epochs: int | None = None,
     steps: int | None = None,

@@ -1,5 +1,7 @@
 """`fit` and `minimize`: one run."""
 
+from __future__ import annotations  # so that help() shows the aliases by name
+
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Literal

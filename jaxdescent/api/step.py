@@ -1,5 +1,7 @@
 """`make_step`: the pure pieces, for people who write their own loop."""
 
+from __future__ import annotations  # so that help() shows the aliases by name
+
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -52,7 +54,8 @@ def _bound(loss: Figure, args: tuple[Any, ...], named: Mapping[str, Any]) -> Fig
         return loss(params, *args, **named, **offered)
 
     left = requests(loss, len(args)) - named.keys()
-    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in left]
+    own = inspect.signature(loss).parameters
+    parameters = [own[name].replace(kind=inspect.Parameter.KEYWORD_ONLY) for name in left]
     bound.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return bound
 
@@ -63,8 +66,8 @@ def make_step(
     """The step that `fit` takes, as two pure functions.
 
     Args:
-        loss: `(params, *args) -> one number`. As in `fit`, it may name `key`, `training` and
-            `state`, and gets those that you do not pass yourself.
+        loss: `(params, *args) -> one number`. As in `fit`, it may name `key` and `training`,
+            which it gets unless you pass them yourself, and the `state` that `init` was given.
         optimizer, learning_rate: As for `fit`.
 
     Returns:

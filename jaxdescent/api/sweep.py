@@ -1,5 +1,7 @@
 """`sweep`: many learning rates, seeds and other settings in one pass."""
 
+from __future__ import annotations  # so that help() shows the aliases by name
+
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal

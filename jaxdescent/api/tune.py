@@ -1,5 +1,7 @@
 """`tune`: finds the best rate with no grid."""
 
+from __future__ import annotations  # so that help() shows the aliases by name
+
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
@@ -20,7 +22,7 @@ def tune(
     seeds: int | Sequence[int] | None = None,
     grid: Mapping[str, Any] | None = None,
     prune: bool | int = False,
-    keep: Literal["all", "best", "state"] = "all",
+    keep: Literal["all", "best"] = "all",
     optimizer: Optimizer = "adam",
     epochs: int | None = None,
     steps: int | None = None,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import chex
 import numpy as np
 
-from jaxdescent.core.state import RUNNING, Leaves, Point, Ranking, Status
+from jaxdescent.core.state import RUNNING, Leaves, Point, Status
 
 
 class Stopped(NamedTuple):
@@ -85,7 +85,6 @@ def finish(
     lanes: Stopped,
     ends: np.ndarray,
     losses: int,
-    ranking: Ranking,
     drifting: Sequence[bool],
 ) -> tuple[chex.Array, chex.Array, chex.Array]:
     """The final status and scores, and the start's scores.
@@ -96,13 +95,11 @@ def finish(
     before = lanes.start_scores
     scores = among(lanes.status != Status.DIVERGED, score, lanes, xp.full_like(before, xp.nan))
     is_finite = xp.isfinite(scores[:, 0])
-    if any(drifting):  # a loss may rise just because of them
-        change = scores - before
-        gained = (change[:, 0] < 0) & (ranking.sign * change[:, ranking.column] < 0)
+    if any(drifting):  # a loss may rise or fall just because of them
         pairs = zip(lanes.start.state, lanes.end.state, strict=True)
         state = [pair[drifts] for pair, drifts in zip(pairs, drifting, strict=True)]
         unmoved = lanes._replace(end=lanes.start._replace(state=state))
-        again = among(is_finite & ~gained, score, unmoved, before)
+        again = among(is_finite, score, unmoved, before)
         before = xp.where(xp.isfinite(again), again, before)
     diverged = ~is_finite | among(
         scores[:, 0] > before[:, 0],

@@ -108,7 +108,7 @@ def run_segment(
             return lanes.step(program, lane, batch, factor, key, number, whole)
 
         # Outside the lift, so that it is gathered once for all the lanes.
-        common = None if form.own_clock else inputs(lane.seed)
+        common = None if form.own_clock else inputs(carry[0].seed)
         factor = _at(ticks.factor, number - ticks.first)
         lane, value = lift(of_one)(carry[0])
         return lane, carry[1] + value

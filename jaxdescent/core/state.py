@@ -1,7 +1,7 @@
 """What one lane carries from step to step."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import numpy as np

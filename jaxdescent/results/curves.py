@@ -124,7 +124,7 @@ class Curves:
         course, loss, places = self.training, self.scores[..., 0], np.arange(len(self.status))
         gap, least = np.abs(loss - loss[best]), 4 * rounding(course.last, self.dtype)
         falls = course.fall > course.doubt + np.maximum(least, 1e-4 * gap)
-        is_level = ~falls & (course.doubt < gap / 20) & self._has_a_curve
+        is_level = ~falls & (np.maximum(course.doubt, -course.fall) < gap / 20) & self._has_a_curve
         is_above, direction = places > lowest_good, self.direction()
         words = np.where(is_above | (direction > 0), "too high", "too slow").astype(object)
         words[~is_above & (direction < 0) & _most(is_level & self._has_moved(gap))] = "stuck"
@@ -171,6 +171,8 @@ class Curves:
         )
         count = max(2, len(steps) // 4 + 1)
         times, late = steps[-count:] / steps[-1], curve[-count:]
+        if late[-1] == late[-2]:  # it has come to rest
+            return 0
         if (np.diff(late) <= 0).all():
             before, after = np.interp(0.75, times, late), late[-1]
         elif count > 3 and np.isfinite(late).all():

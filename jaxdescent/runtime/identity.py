@@ -101,7 +101,7 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
 def differences(earlier: dict[str, Any], call: dict[str, Any], parts: int = 3) -> list[str]:
     """The names of what differs, in the first part of the identity where anything does."""
     for theirs, ours in zip(earlier["identity"][:parts], call["identity"], strict=False):
-        if different := [name for name in ours if theirs[name] != ours[name]]:
+        if different := [name for name in ours | theirs if theirs.get(name) != ours.get(name)]:
             return different
     return []
 

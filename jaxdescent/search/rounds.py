@@ -106,6 +106,11 @@ def _run_round(search: Search, choices: Iterator[np.ndarray], name: str) -> Swee
 
 def prepare_search(config: Config, grid: Any, max_rates: int) -> Search:
     """Its trials are those of the first round."""
+    if config.keep == "state":
+        raise ValueError(
+            "keep is 'state', but a search cannot be resumed; give 'all' or 'best', or pass the "
+            "winning rate to jd.sweep with keep='state'"
+        )
     most = whole_number("max_rates", max_rates, 8)
     spread = np.linspace(0, len(_OPENING) - 1, (most + 1) // 2)
     trials = read_grid(10.0 ** np.interp(spread, range(len(_OPENING)), _OPENING), grid)

@@ -82,7 +82,7 @@ class Search:
             engine_reason="; ".join(dict.fromkeys(reasons)),
             seconds=sum(ledger.seconds for ledger in ledgers),
             has_data=study.data.count > 0,
-            is_plain_descent=not programs.first.program.init.outputs,
+            is_plain_descent=not (programs.first.program.init.outputs or config.schedule),
             legend=study.legend(programs.first),
             ranking=study.ranking,
             outcome=outcome,

@@ -20,7 +20,6 @@ from jaxdescent.core.traced import Traced, trace
 from jaxdescent.trace.job import Job
 from jaxdescent.trace.optimizers import Factory, trace_optimizer
 
-MOST_PROBES = 16  # values of a setting that are traced as plain numbers too
 _ROUNDING = {"floor", "ceil", "round"}
 _MOVES = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
 
@@ -148,22 +147,14 @@ def _undifferentiated(job: Job, factory: Factory | None, plain: Mapping[str, Any
     )
 
 
-def _telling(values: list[Any]) -> list[Any]:
-    """All of them, or of many: the ends, each type, and the roundest, which code singles out."""
-    kinds = {type(value): value for value in values}.values()
-    chosen = [min(values), max(values), *kinds, *sorted(values, key=lambda x: len(f"{x:g}"))]
-    return list({repr(value): value for value in chosen}.values())[:MOST_PROBES]
-
-
 def traces_faithfully(job: Job, factory: Factory, columns: Mapping[str, list[Any]]) -> bool:
     """Whether the job computes what it would with these settings as plain numbers."""
     own = factory if factory.axes & columns.keys() else None
     functions = _undifferentiated(job, own, {})
     if any(_rounds_a_result(f, _place(job, name)) for f in functions[:2] for name in columns):
         return False
-    probes = {name: _telling(values) for name, values in columns.items()}
-    for turn in range(max(map(len, probes.values()))):
-        plain = {name: values[turn % len(values)] for name, values in probes.items()}
+    for turn in range(max(map(len, columns.values()))):
+        plain = {name: values[turn % len(values)] for name, values in columns.items()}
         known = {_place(job, name): value for name, value in plain.items()}
         try:
             pairs = zip(functions, _undifferentiated(job, own, plain), strict=True)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxdescent.core.clock import Clock
-from jaxdescent.core.flat import drifting_state
+from jaxdescent.core.flat import arguments_read, drifting_state
 from jaxdescent.core.program import Program, TileInputs
 from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Leaves, Point, Ranking
@@ -60,10 +60,16 @@ class Job:
         return 1 if self.program.on_validation is None else 2
 
     @property
-    def ending(self) -> tuple[np.ndarray, int, Ranking, list[bool]]:
+    def ending(self) -> tuple[np.ndarray, int, list[bool]]:
         """The last arguments of `core.ending.finish`."""
         drifting = drifting_state(self.program.gradient, *map(len, self.starts))
-        return self.timeline.history_steps, self.loss_count, self.ranking, drifting
+        if any(drifting):  # it matters only if evaluation reads it
+            measures = [m.traced for m in (self.program.on_data, self.program.on_validation) if m]
+            read = [arguments_read(m)[len(self.starts[0]) :] for m in measures]
+            drifting = [
+                drifts and any(reads) for drifts, *reads in zip(drifting, *read, strict=False)
+            ]
+        return self.timeline.history_steps, self.loss_count, drifting
 
     @property
     def score_counts(self) -> tuple[int, int]:

@@ -43,6 +43,10 @@ def requests(function: Callable[..., Any], arguments: int) -> set[str]:
     return keywords(function, 1 + arguments) - ({"key", "training"} & set(fixed))
 
 
+def _needs(function: Callable[..., Any], name: str) -> bool:
+    return inspect.signature(function).parameters[name].default is inspect.Parameter.empty
+
+
 def as_scalar(value: Any, name: str) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int):
         raise TypeError(
@@ -120,6 +124,8 @@ class Objective:
             offered["key"] = jax.random.wrap_key_data(key, impl="threefry2x32")
         named = {word: value for word, value in offered.items() if word in wanted}
         args = () if self.data_tree is None else (self.data_tree.unflatten(batch),)
+        if "state" in wanted and outer is None and inner is None and _needs(function, "state"):
+            raise TypeError(f"{name} takes `state`, but none was given; pass its start as state=")
         value, inner = packaging.call(function, model, inner, *args, **named)
         if "state" in named and isinstance(value, tuple) and len(value) == 2:
             value, outer = value
