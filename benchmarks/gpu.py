@@ -66,6 +66,12 @@ def measure(workload, name, changes, epochs_for):
         vars(choice).update(usual)
 
 
+def in_words(row):
+    if "warm" in row:
+        return f"{row['warm']:.2f}x the baseline's speed warm, {row['cold']:.2f}x cold"
+    return row.get("error") or row.get("left_to_xla") or "agrees with the baseline"
+
+
 def summary(rows):
     ratios = {}
     for row in rows:
@@ -101,7 +107,7 @@ def run_part(name, path, seconds):
             row = {"workload": workload.name, "kind": workload.kind, "contender": contender}
             timed = None if name == "smoke" else epochs_for
             rows.append(row | measure(workload, contender, contenders[contender], timed))
-            print(name, rows[-1], flush=True)
+            print(f"{name}: {workload.name} ({contender}): {in_words(rows[-1])}", flush=True)
 
 
 def within(seconds, *arguments):
@@ -122,29 +128,45 @@ def check(options):
             command = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", 12, *options.tests]
         endings[name] = within(max(1, began + allowed - time.monotonic()), *command)
         report = record(options.json, endings=endings, seconds=time.monotonic() - began)
-    errors = ["error" in row for name in PARTS for row in report.get(name, {}).get("rows", [])]
-    print(json.dumps({"endings": endings, "headline": report.get("headline", {}).get("summary")}))
-    return int(any(errors) or any(ending.startswith("failed") for ending in endings.values()))
+    parts = {name: report.get(name, {}) for name in PARTS}
+    faults = [f"{name} {ending}" for name, ending in endings.items() if ending.startswith("failed")]
+    for name, part in parts.items():
+        faults += [f"{name}: {row['workload']}" for row in part.get("rows", []) if "error" in row]
+        print(
+            f"{name}: {endings[name]}; not reached: {', '.join(part.get('not_reached', [])) or '-'}"
+        )
+    for figures in parts["headline"].get("summary", {}).values():
+        print(
+            f"On {report['device']}, over {figures['workloads']} of {len(SMALL)} small workloads:"
+        )
+        timing.target("the fused engine, warm, geometric mean", figures["geometric_mean"], 5)
+        timing.target("the fused engine, warm, least", figures["least"], 1)
+    print(f"Failed: {'; '.join(faults) or 'nothing'}. The report is in {options.json}.")
+    return int(bool(faults))
 
 
 def compile_only(options):
     jax.config.update("jax_platforms", "cpu")
     from benchmarks import h100
 
-    rows, faults = [], []
-    for workload in SUITE + SEEDS + FEW + MODELS:
-        if not options.only or any(word in workload.name for word in options.only):
+    rows, faults, workloads = [], [], SUITE + SEEDS + FEW + MODELS
+    for workload in workloads:
+        if not options.only or any(word.lower() in workload.name.lower() for word in options.only):
             rows.append(h100.compile_workload(workload))
             faults += h100.faults(rows[-1])
             print(h100.line(rows[-1]), flush=True)
     if options.json:
         options.json.write_text(json.dumps({"jax": jax.__version__, "rows": rows}, indent=2))
-    return "\n".join(faults) or (0 if rows else f"no workload's name holds any of {options.only}")
+    if not rows:
+        return f"--only matches none of: {'; '.join(workload.name for workload in workloads)}"
+    return "\n".join(faults) or print("Each has one training program, and no loop that waits.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, help="the report; gpu-report.json on a card")
+    parser.add_argument(
+        "--json", type=Path, help="by default gpu-report.json, or gpu-rehearsal.json"
+    )
     parser.add_argument("--seconds", type=float, default=0.4, help="of one baseline call")
     parser.add_argument("--compile-only", action="store_true", help="for an H100, with no card")
     parser.add_argument("--only", nargs="+", help="compile only workloads with these in their name")
@@ -156,7 +178,7 @@ def main():
     options = parser.parse_args()
     if options.compile_only:
         return compile_only(options)
-    options.json = options.json or Path("gpu-report.json")
+    options.json = options.json or Path(f"gpu-{'rehearsal' if options.rehearse else 'report'}.json")
     if options.part:
         return run_part(options.part, options.json, options.seconds)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the card

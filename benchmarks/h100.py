@@ -143,10 +143,11 @@ def of_fused(job):
         engine, arguments, counts = planned(job, "fused")
         source = engine.source(*arguments)[0]
     except UnsupportedError as error:
-        return {"left_to_xla": f"the fused engine does not take {error}"}
+        return {"left_to_xla": f"left to XLA, since it does not take {error}"}
     binary = nvidia.compile_cuda(source, "9.0", "--no-cache")
     blocks, threads = source.launch_shape(engine.width)
     counts |= {"barriers_a_step": source.barriers, "threads": threads, "blocks": blocks}
+    counts["multiprocessors"] = MULTIPROCESSORS
     counts |= {"registers": binary.registers, "spilled_bytes": binary.spilled_bytes}
     return counts | {"shared_bytes": source.shared_bytes}
 
@@ -178,10 +179,8 @@ def faults(row):
 
 def line(row):
     def counts(part):
-        return ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in part.items())
+        return ", ".join(f"{name.replace('_', ' ')} {n}" for name, n in part.items())
 
-    fused = row["fused"].get("left_to_xla") or counts(row["fused"]).replace(
-        " blocks", f" blocks for {MULTIPROCESSORS} multiprocessors"
-    )
+    fused = row["fused"].get("left_to_xla") or counts(row["fused"])
     parts = f"baseline: {counts(row['baseline'])}", f"xla: {counts(row['xla'])}", f"fused: {fused}"
     return "\n    ".join([row["workload"], *parts])

@@ -61,6 +61,8 @@ def write(name: str, entry: Any) -> None:
     contents = pickle.dumps(entry)
     with suppress(OSError, RuntimeError):
         (folder := _folder()).mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private(folder):
+            return
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".kernel", delete=False) as file:
             file.write(_checksum(name, contents) + contents)
         os.replace(file.name, folder / name)

@@ -1,11 +1,11 @@
 """Operations that the compiler lacks, written in JAX from those that it has.
 
 Each takes the primitive's operands and parameters. It gives None if it does not cover the case.
+An operand that is known to be one number comes as a NumPy array.
 They stand in after differentiation, so none needs a gradient.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpy.polynomial import Chebyshev
 from scipy import special
 
 LONGEST_SORT, LARGEST_MATRIX, LARGEST_WINDOW = 128, 64, 25
@@ -22,34 +21,6 @@ LONGEST_SORT, LARGEST_MATRIX, LARGEST_WINDOW = 128, 64, 25
 def _polynomial(x: Array, coefficients: Sequence[Any]) -> Array:
     """From the constant term up."""
     return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
-
-
-@functools.cache
-def _erf_inv_fit(low: float, high: float, degree: int) -> list[float]:
-    """Of erf_inv(x) / x against sqrt(-log(1 - x**2)), which is scaled to run from -1 to 1."""
-
-    def ratio(t: np.ndarray) -> np.ndarray:
-        rest = np.exp(-((low + (t + 1) / 2 * (high - low)) ** 2))
-        x = np.sqrt(-np.expm1(-((low + (t + 1) / 2 * (high - low)) ** 2)))
-        return np.where(x < 0.5, special.erfinv(x), special.erfcinv(rest / (1 + x))) / x
-
-    return np.polynomial.chebyshev.cheb2poly(Chebyshev.interpolate(ratio, degree).coef).tolist()
-
-
-def _erf_inv(x: Array) -> Array:
-    edges, degree = ((0, 1.2, 2.3, 4), 8) if x.dtype.itemsize < 8 else ((0, 1, 2, 3, 4.3, 6.1), 17)
-    root = jnp.sqrt(-jnp.log((1 - x) * (1 + x)))
-    root = jnp.where(jnp.abs(x) < 0.01, jnp.abs(x) * _polynomial(x * x, [1, 1 / 4, 13 / 96]), root)
-    pieces = [
-        [(low + high) / 2, 2 / (high - low), *_erf_inv_fit(low, high, degree)]
-        for low, high in itertools.pairwise(edges)
-    ]
-    chosen: list[Any] = pieces[0]
-    for edge, piece in zip(edges[1:], pieces[1:], strict=False):
-        chosen = [jnp.where(root < edge, old, new) for old, new in zip(chosen, piece, strict=True)]
-    middle, scale, *coefficients = (jnp.asarray(c, x.dtype) for c in chosen)
-    ratio = _polynomial((root - middle) * scale, coefficients)
-    return x * jnp.where(jnp.abs(x) == 1, jnp.inf, ratio)
 
 
 def _shifted_up(x: Array) -> tuple[Array, list[Array], list[float]]:
@@ -85,6 +56,18 @@ def _digamma(x: Array) -> Array:
     value = jnp.log(z) - 0.5 / z - series - sum(1 / p for p in passed)
     value = jnp.where(x < 0, value - math.pi / jnp.tan(_turn(x)), value)
     return jnp.where((x <= 0) & (x == jnp.floor(x)), jnp.nan, value)
+
+
+def _trigamma(order: Array, x: Array) -> Array | None:
+    if not (isinstance(order, np.ndarray) and (order == 1).all()):
+        return None
+    z, passed, numbers = _shifted_up(jnp.asarray(x))
+    value = (_polynomial(1 / z**2, [1, *numbers]) + 0.5 / z) / z + sum(1 / p**2 for p in passed)
+    return jnp.where(x < 0, (math.pi / jnp.sin(_turn(x))) ** 2 - value, value)
+
+
+def _cumlogsumexp(x: Array, *, axis: int, reverse: bool) -> Array:
+    return lax.associative_scan(jnp.logaddexp, x, reverse, axis)
 
 
 def _as_ordered(x: Array) -> Array:
@@ -231,9 +214,10 @@ def _pooling_gradient(
 
 Decomposition = Callable[..., Array | list[Array] | None]
 DECOMPOSITIONS: dict[str, Decomposition] = {
-    "erf_inv": _erf_inv,
     "lgamma": _lgamma,
     "digamma": _digamma,
+    "polygamma": _trigamma,
+    "cumlogsumexp": _cumlogsumexp,
     "lt_to": _in_total_order(lax.lt),
     "le_to": _in_total_order(lax.le),
     "eq_to": _in_total_order(lax.eq),

@@ -1,8 +1,12 @@
 """Elementwise operations as expressions, with XLA's results where C and LLVM leave them open."""
 
+import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
+from numpy.polynomial import chebyshev
+from scipy import special
 
 from jaxdescent.compiler.expressions import Expr, apply, is_float
 
@@ -81,7 +85,35 @@ def _shift(op: str, x: Expr, count: Expr) -> Expr:
     return shifted if op == "shift_right_arithmetic" else too_far.where(0, shifted)
 
 
+@functools.cache
+def _erf_inv_piece(low: float, high: float, degree: int) -> list[float]:
+    """A middle, a scale, and the series of erf_inv(x) / x in sqrt(-log(1 - x**2)), so scaled."""
+
+    def ratio(t: np.ndarray) -> np.ndarray:
+        power = -((low + (t + 1) / 2 * (high - low)) ** 2)
+        x = np.sqrt(-np.expm1(power))
+        return np.where(x < 0.5, special.erfinv(x), special.erfcinv(np.exp(power) / (1 + x))) / x
+
+    series = chebyshev.cheb2poly(chebyshev.chebinterpolate(ratio, degree))
+    return [(low + high) / 2, 2 / (high - low), *series.tolist()]
+
+
+def _erf_inv(x: Expr) -> Expr:
+    """It is here, since JAX's gamma sampler brings it in after the decompositions."""
+    edges, degree = ((0, 1.2, 2.3, 4), 8) if x.dtype == "float32" else ((0, 1, 2, 3, 4.3, 6.1), 17)
+    root = (-((x.like(1) - x) * (x + 1)).apply("log")).apply("sqrt")
+    root = (abs(x) < 0.01).where(abs(x) * ((x * x * (13 / 96) + 0.25) * x * x + 1), root)
+    chosen = list(map(x.like, _erf_inv_piece(0, edges[1], degree)))
+    for low, high in itertools.pairwise(edges[1:]):
+        pairs = zip(chosen, _erf_inv_piece(low, high, degree), strict=True)
+        chosen = [(root < low).where(old, new) for old, new in pairs]
+    place = (root - chosen[0]) * chosen[1]
+    ratio = functools.reduce(lambda total, c: total * place + c, reversed(chosen[2:]))
+    return x * abs(x).apply("EQ", 1).where(np.inf, ratio)
+
+
 ELEMENTWISE: dict[str, Callable[..., Expr]] = {
+    "erf_inv": _erf_inv,
     "not": lambda x: ~x,
     "exp2": lambda x: x.like(2).apply("power", x),
     "square": lambda x: x * x,

@@ -151,7 +151,7 @@ class _Reader:
             combiner = {"combiner": _combiner(op)} if op.regions else {}
             made = [_node(name, op.results[0], operands, **_attributes(op), **combiner)]
         else:
-            raise UnsupportedError(name)
+            raise UnsupportedError(f"{name} over several arrays" if len(op.results) > 1 else name)
         nodes += made
         return made
 

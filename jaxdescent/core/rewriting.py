@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from jaxdescent.core.flat import bind, flatten, opened
@@ -39,9 +40,16 @@ def rewritten(closed: Any, args: Sequence[Any], rules: Rules) -> list[Any]:
     jaxpr, closed_over = opened(closed)
     flat = flatten(jaxpr)
     values = flat.constants | dict(zip(flat.inputs, [*closed_over, *args], strict=True))
+
+    def operand(number: int) -> Any:
+        if number not in flat.uniform:
+            return jax.numpy.asarray(values[number])
+        aval = flat.types[number]
+        return np.broadcast_to(flat.uniform[number].astype(aval.dtype), aval.shape)
+
     for eqn, inputs, outputs in flat.operations:
         operands, rule = [values[number] for number in inputs], rules.get(eqn.primitive.name)
-        results = rule and rule(*map(jax.numpy.asarray, operands), **eqn.params)
+        results = rule and rule(*map(operand, inputs), **eqn.params)
         if results is None:
             results = bind(
                 eqn, operands, {k: _in_parameter(v, rules) for k, v in eqn.params.items()}

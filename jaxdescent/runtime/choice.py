@@ -209,7 +209,7 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
     if (is_slow_to_build and not repays) or (job.lanes < 8 and with_xla < BRIEF_SECONDS):
         return xla, "the job is too short to repay building a kernel"
     if with_fused > with_xla:
-        return xla, "XLA can spread a run this large over several cores"
+        return xla, "XLA should be faster for these shapes"
     vectors = "inside each run" if fused.pack == 1 else "across runs"
     return fused, f"the model is small enough for one kernel, with vectors {vectors}"
 

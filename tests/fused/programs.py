@@ -268,7 +268,7 @@ def attended(x, w):
 
 def ordered(x, odd):
     def smooth(x, _):
-        running = jnp.cumsum(x, 0) + jnp.cumprod(x, 1) + lax.cummax(x, 1)
+        running = jnp.cumsum(x, 0) + jnp.cumprod(x, 1) + lax.cummax(x, 1) + lax.cumlogsumexp(x, 1)
         between = jnp.interp(x[0], jnp.linspace(-1, 1, 8), x[1])
         return jnp.append(jnp.sort(x, 0) + running + between, lax.top_k(x, 3)[0])
 
@@ -284,7 +284,11 @@ def ordered(x, odd):
 def gammas(x, _):
     positive = jnp.exp(2 * x)
     values = [f(y) for f in (lax.lgamma, lax.digamma) for y in (positive, -2.5 + jnp.tanh(x) / 3)]
-    return values, jax.grad(lambda x: lax.lgamma(x).sum())(positive), lax.erf_inv(jnp.tanh(x))
+    return (
+        values,
+        jax.grad(lambda x: (lax.lgamma(x) + lax.digamma(x)).sum())(jnp.append(positive, -1.3)),
+        lax.erf_inv(jnp.tanh(x)),
+    )
 
 
 def factored(x, b):
@@ -298,7 +302,7 @@ def factored(x, b):
 
 
 def unbounded(x, _):
-    return lax.while_loop(
+    return jax.random.gamma(jax.random.key(0), 1 + x[0] ** 2), lax.while_loop(
         lambda c: (c[0] ** 2).sum() < 99, lambda c: (c[0] * 1.5, c[1] + 1), (x, 0)
     )
 
