@@ -19,8 +19,10 @@ from jaxdescent.compiler.blocking import block_reductions
 from jaxdescent.compiler.fusion import with_epilogues
 from jaxdescent.compiler.llvm import ALIGNMENT, ARCHITECTURES, AcrossLanes
 from jaxdescent.compiler.llvm_inside import InsideALane
+from jaxdescent.compiler.llvm_team import InATeam
 from jaxdescent.compiler.loops import Routine
 from jaxdescent.compiler.pipeline import failures_as_unsupported, routine_of
+from jaxdescent.compiler.teams import in_a_team
 from jaxdescent.compiler.vector_math import EXPANSIONS
 from jaxdescent.compiler.vectors import with_vectors
 from jaxdescent.core.errors import UnsupportedError
@@ -65,7 +67,7 @@ def this_processor() -> Processor:
 
 @failures_as_unsupported()
 def optimized_module(
-    routine: Routine, pack: int, processor: Processor
+    routine: Routine, pack: int, processor: Processor, team: int = 1
 ) -> tuple[Callable[[], Any], int]:
     """A function that gives the LLVM module and its target machine, and the arena's size."""
     if processor.architecture not in ARCHITECTURES:
@@ -76,7 +78,8 @@ def optimized_module(
         emitter = AcrossLanes(routine._replace(body=body), pack)
     else:
         body = with_vectors(with_epilogues(routine.body, EXPANSIONS), width, processor.registers(1))
-        emitter = InsideALane(routine._replace(body=body), width)
+        routine = routine._replace(body=in_a_team(body) if team > 1 else body)
+        emitter = InATeam(routine, width, team) if team > 1 else InsideALane(routine, width)
     text, arena_bytes = emitter.module(processor.architecture), emitter.arena_bytes
 
     def optimize() -> Any:
@@ -119,6 +122,7 @@ class Interface(NamedTuple):
     results: Any
     pack: int
     arena_bytes: int
+    team: int  # cores that share each lane
 
 
 class CpuKernel:
@@ -145,7 +149,7 @@ class CpuKernel:
         self.is_checked = True
 
     def __call__(self, tile: Any, inputs: Any) -> Any:
-        expected, constants, results, pack, arena_bytes = self.interface
+        expected, constants, results, pack, arena_bytes, team = self.interface
         given = [np.asarray(leaf, order="C") for leaf in jax.tree.leaves((tile, inputs))]
         packs = len(given[0])
         for array, (size, dtype, varying) in zip(given, expected, strict=True):
@@ -153,18 +157,32 @@ class CpuKernel:
                 raise TypeError(f"the kernel was not compiled for {array.dtype}{array.shape}")
         outputs = jax.tree.map(lambda x: np.empty((packs, *x.shape, pack), x.dtype), results)
         arrays = [*given, *constants, *jax.tree.leaves(outputs)]
-        table = np.array([array.ctypes.data for array in arrays], np.uintp)
-        arena = _arena(arena_bytes)
-        self._loading.result()[0](table.ctypes.data, packs, arena.ctypes.data)
+        arena, run = _arena(arena_bytes), self._loading.result()[0]
+        arrivals = np.zeros(32, np.int64)[16:]  # on a cache line of its own
+
+        def take_part(member: np.ndarray) -> None:
+            table = np.array([x.ctypes.data for x in (*arrays, member, arrivals)], np.uintp)
+            run(table.ctypes.data, packs, arena.ctypes.data)
+
+        # Threads of its own, since each waits for all the others and so must not queue.
+        first, *others = np.arange(team, dtype=np.int64)[:, None]
+        threads = [
+            threading.Thread(target=take_part, args=[member], daemon=True) for member in others
+        ]
+        for thread in threads:
+            thread.start()
+        take_part(first)
+        for thread in threads:
+            thread.join()
         return outputs
 
 
 def compile_packs(
-    function: Callable[[Any, Any], Any], lane: Any, inputs: Any, pack: int
+    function: Callable[[Any, Any], Any], lane: Any, inputs: Any, pack: int, team: int = 1
 ) -> CpuKernel:
     """`function(lane, inputs)`. With a pack of 1, vectors run inside the lane."""
     routine, results = routine_of(function, lane, inputs)
-    optimize, arena_bytes = optimized_module(routine, pack, this_processor())
+    optimize, arena_bytes = optimized_module(routine, pack, this_processor(), team)
     expected = [(b.size, np.dtype(b.dtype), b.varying) for b in routine.inputs]
     constants = [buffer.contents for buffer in routine.constants]
 
@@ -172,7 +190,7 @@ def compile_packs(
         module, machine = optimize()
         return bytes(machine.emit_object(module))
 
-    return CpuKernel(Interface(expected, constants, results, pack, arena_bytes), make_code)
+    return CpuKernel(Interface(expected, constants, results, pack, arena_bytes, team), make_code)
 
 
 @dataclass(frozen=True)
@@ -182,6 +200,7 @@ class CpuEngine:
     pack: int
     packs: int
     lane_seconds: float = field(compare=False)
+    team: int = 1  # cores that share each lane, with a pack of 1
     name = "fused"
 
     @property
@@ -191,16 +210,20 @@ class CpuEngine:
     def compile(self, work: Work, lane: Any, inputs: Any) -> Kernel:
         def build() -> Kernel:
             codes = lasting_digests(inputs)
-            key = key_of((work.__name__, self.pack, this_processor(), codes), (lane, inputs))
+            key = key_of(
+                (work.__name__, self.pack, self.team, this_processor(), codes), (lane, inputs)
+            )
             file = disk.name_of(re.sub(r"digest='\w+'", "", repr(key)))
             if kept := disk.read(file):
                 kernel = CpuKernel(kept[0], lambda: kept[1])
             else:
-                kernel = compile_packs(functools.partial(work, alone), lane, inputs, self.pack)
+                kernel = compile_packs(
+                    functools.partial(work, alone), lane, inputs, self.pack, self.team
+                )
             kernel.file, kernel.is_checked = file, bool(kept)
             return kernel
 
-        return cached((CpuEngine, self.pack, work), (lane, inputs), build)
+        return cached((CpuEngine, self.pack, self.team, work), (lane, inputs), build)
 
     def share(self, inputs: Any) -> Any:
         return jax.tree.map(lambda leaf: np.asarray(leaf, order="C"), inputs)

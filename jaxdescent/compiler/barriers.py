@@ -5,34 +5,19 @@ only one does, the warp need only wait for itself.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from jaxdescent.compiler.emitter import dense_strides, flat_index
 from jaxdescent.compiler.expressions import TRUE, Expr, variable
-from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, fill
+from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Wait, fill
 from jaxdescent.compiler.ranges import is_static, tabulate
-from jaxdescent.compiler.threads import (
-    WARP,
-    Shared,
-    in_two_stages,
-    is_private,
-    shared_out,
-    thread_of,
-)
+from jaxdescent.compiler.threads import WARP, Shared, in_two_stages, shared_out, thread_of
 
 MOST_TABULATED = 2**19  # accesses by one load or store
 # For a buffer: the warps, as bits, that read each element, and those that write it.
 Touches = dict[Buffer, np.ndarray]
-
-
-@dataclass(frozen=True, eq=False)
-class Wait(Nest):
-    """For the other threads of the "block" or the "warp", or for this one's "fetches"."""
-
-    scope: Literal["block", "warp", "fetches"] = "block"
 
 
 def is_fetch(statement: Nest | Loop) -> bool:
@@ -81,7 +66,7 @@ def _touches(nest: Shared, thread: Expr) -> Touches:
     found: Touches = {}
     loads = [(load.attribute, load.args, 0) for load in nest.loads]
     for buffer, index, row in loads + [(s.buffer, s.at, 1) for s in nest.stores]:
-        if buffer.role in ("scratch", "output") and not is_private(buffer):
+        if buffer.role in ("scratch", "output") and not buffer.is_private:
             both = found.setdefault(buffer, np.zeros((2, buffer.size), np.uint32))
             both[row] |= _warps_at(nest, buffer, index, thread)
     return found

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdescent.compiler.barriers import Wait, is_fetch, with_barriers, with_fetches_first
+from jaxdescent.compiler.barriers import is_fetch, with_barriers, with_fetches_first
 from jaxdescent.compiler.elementwise import FUNCTIONS
 from jaxdescent.compiler.emitter import Emitter, dense_strides, flat_index, simplified
 from jaxdescent.compiler.expressions import INDEX, TRUE, Expr, is_float, make, walk
 from jaxdescent.compiler.fusion import with_epilogues
-from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine, Store, statements
+from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine, Store, Wait, statements
 from jaxdescent.compiler.ranges import bounds
 from jaxdescent.compiler.reuse import allocate
-from jaxdescent.compiler.threads import WARP, Shared, is_private, thread_of
+from jaxdescent.compiler.threads import WARP, Shared, thread_of
 from jaxdescent.core.errors import UnsupportedError
 
 LANES_IN_A_BLOCK = 32  # when each has one thread
@@ -131,7 +131,7 @@ class _Cuda(Emitter[str]):
 
     def _is_private(self, buffer: Buffer) -> bool:
         is_small = buffer.role == "scratch" and buffer.size <= PRIVATE_ELEMENTS
-        return is_small if self.threads == 1 else is_private(buffer)
+        return is_small if self.threads == 1 else buffer.is_private
 
     def _strides(self, buffer: Buffer) -> list[int]:
         if buffer.role == "scratch" and len(buffer.shape) > 1 and not self._is_private(buffer):

@@ -94,7 +94,7 @@ def _erf_inv_piece(low: float, high: float, degree: int) -> list[float]:
         x = np.sqrt(-np.expm1(power))
         return np.where(x < 0.5, special.erfinv(x), special.erfcinv(np.exp(power) / (1 + x))) / x
 
-    series = chebyshev.cheb2poly(chebyshev.chebinterpolate(ratio, degree))
+    series = chebyshev.cheb2poly(chebyshev.Chebyshev.interpolate(ratio, degree).coef)
     return [(low + high) / 2, 2 / (high - low), *series.tolist()]
 
 

@@ -104,7 +104,15 @@ class AcrossLanes(Emitter[Value]):
         self.declarations: dict[str, None] = {}
         self.entry: list[str] = []
         self.pointers = {buffer: f"%p{n}" for n, buffer in enumerate(routine.parameters)}
-        self.offsets, self.arena_bytes = allocate(routine.body, self._scratch_bytes)
+        self.offsets, self.arena_bytes = allocate(
+            routine.body, self._scratch_bytes, self.ends_phase
+        )
+
+    def ends_phase(self, statement: object) -> bool:
+        return True
+
+    def has_only_its_own_memory(self) -> bool:
+        return True
 
     def _element_bytes(self, buffer: Buffer) -> int:
         return np.dtype(stored_dtype(buffer)).itemsize * (
@@ -309,22 +317,24 @@ class AcrossLanes(Emitter[Value]):
         instruction = f"{_INSTRUCTIONS[op][family]} {self.typed(first)}, {others[0].name}"
         return self.emit(instruction, "bool" if op in COMPARISONS else expr.dtype, is_vector)
 
-    def loop(self, variable: Expr, body: Callable[[], None]) -> None:
-        label = f"for{self.fresh()}"
+    def loop(
+        self, variable: Expr, body: Callable[[], None], span: tuple[str, str] | None = None
+    ) -> None:
+        label, (first, end) = f"for{self.fresh()}", span or (0, variable.extent)
         self.lines += [
             f"br label %{label}.start",
             f"{label}.start:",
             f"br label %{label}",
             f"{label}:",
         ]
-        turn = f"phi i64 [0, %{label}.start], [%{label}.next, %{label}.latch]"
+        turn = f"phi i64 [{first}, %{label}.start], [%{label}.next, %{label}.latch]"
         self.known[variable] = counter = self.emit(turn, variable.dtype)
         body()
         self.lines += [
             f"br label %{label}.latch",
             f"{label}.latch:",
             f"%{label}.next = add nuw nsw i64 {counter.name}, 1",
-            f"%{label}.more = icmp ult i64 %{label}.next, {variable.extent}",
+            f"%{label}.more = icmp ult i64 %{label}.next, {end}",
             f"br i1 %{label}.more, label %{label}, label %{label}.end",
             f"{label}.end:",
         ]
@@ -347,12 +357,15 @@ class AcrossLanes(Emitter[Value]):
         for store, offset, value, when in ready:
             self._store(store, offset, value, when)
 
-    def _nest(self, nest: Nest) -> None:
+    def may_interleave(self, nest: Nest) -> bool:
+        return nest.is_elementwise
+
+    def nest(self, nest: Nest) -> None:
         is_deep = nest.axes and any(
             part.op in EXPANSIONS and part.free for part in walk(nest.exprs)
         )
         nest = nest.rewritten(rewriter(expand, lambda part: part.depth > 0))
-        if is_deep and nest.is_elementwise and len(list(walk(nest.exprs))) < 120:
+        if is_deep and self.may_interleave(nest) and len(list(walk(nest.exprs))) < 120:
             nest = interleaved(nest, 4)
 
         def stores() -> None:
@@ -368,7 +381,7 @@ class AcrossLanes(Emitter[Value]):
     def block(self, block: Block) -> None:
         for statement in block:
             if not isinstance(statement, Loop):
-                self._nest(statement)
+                self.nest(statement)
                 continue
             if self._is_vector(statement.flag):
                 raise UnsupportedError("while with a condition that differs between runs")
@@ -398,7 +411,8 @@ class AcrossLanes(Emitter[Value]):
                 f"%skip{n} = mul i64 %pack, {stride}",
                 f"%p{n} = getelementptr i8, ptr %base{n}, i64 %skip{n}",
             ]
-        signature = ", ".join(f"ptr noalias {name}" for name in ["%arena", *names])
+        kind = "ptr noalias" if self.has_only_its_own_memory() else "ptr"
+        signature = ", ".join(f"{kind} {name}" for name in ["%arena", *names])
         declarations, flush, restore = _FLUSHING[architecture]
         lines = [
             declarations,

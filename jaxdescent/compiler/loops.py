@@ -29,6 +29,11 @@ class Buffer:
         return len(self.shape) - 1 if self.minor is None else self.minor
 
     @property
+    def is_private(self) -> bool:
+        """Where threads share a lane, each works out a scalar for itself."""
+        return self.role == "scratch" and not self.shape
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -110,6 +115,13 @@ class Nest:
             for s in self.stores
         )
         return replace(self, stores=tuple(stores))
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Nest):
+    """For the other threads of the "block" or the "warp", or for this one's "fetches"."""
+
+    scope: Literal["block", "warp", "fetches"] = "block"
 
 
 def fill(buffer: Buffer, value: Expr) -> Nest:

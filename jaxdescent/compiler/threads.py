@@ -41,11 +41,6 @@ def thread_of(threads: int) -> Expr:
     return variable(threads, "thread")
 
 
-def is_private(buffer: Buffer) -> bool:
-    """Every thread works out a scalar for itself."""
-    return buffer.role == "scratch" and not buffer.shape
-
-
 def _longest(reduction: Expr) -> Expr:
     return max(reversed(reduction.attribute[1]), key=lambda v: v.extent)
 
@@ -137,7 +132,7 @@ def shared_out(nest: Nest, threads: int) -> Shared:
     factors, ways = _best_split(nest, warps) if nest.reductions and not nest.serial else ({}, 1)
     warp, lane = thread / WARP, thread % WARP
     way = lane % ways if ways > 1 else ZERO
-    if all(map(is_private, nest.writes)):
+    if all(buffer.is_private for buffer in nest.writes):
         return Shared(nest.axes, _across(nest, ways, way).stores, nest.serial, warps)
     if math.prod(factors.values()) > 1:
         nest = jammed(nest, list(nest.axes), factors)

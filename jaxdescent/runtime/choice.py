@@ -6,6 +6,7 @@ benchmarks' workloads, on a 4 GHz core with AVX-512; on a GPU they are those of 
 
 import dataclasses
 import math
+import os
 
 from jaxdescent.backends.base import Engine
 from jaxdescent.backends.cpu import CpuEngine, this_processor
@@ -29,7 +30,8 @@ from jaxdescent.trace.job import Job
 XLA_TILE_SECONDS = 2e-3  # of one step: a CPU tile any wider is no faster for each lane
 PACK_BYTES, LANE_BYTES = 2**26, 2**24  # beyond these, a kernel's step runs from main memory
 FUSED_OPERATIONS = 500  # a step with more must also repay the time it takes to compile
-COMPILE_SECONDS = 1e-3  # for each operation, beyond what XLA takes
+COMPILE_SECONDS = 3e-4  # for each operation, beyond what XLA takes
+TEAM_FLOPS, MOST_IN_A_TEAM = 6_000_000, 8  # of a step, for each core that shares one lane
 TILE_SECONDS = 1e-3  # of the host's time
 BRIEF_SECONDS = 0.025  # a job of few lanes that is this short cannot repay a second compilation
 # Each tile has a core to itself, so XLA must not split its operations over threads as well.
@@ -126,7 +128,10 @@ def _inside(job: Job, machine: Machine) -> CpuEngine:
     element = 7.3e-11 if lane_bytes(job) + cost.peak_bytes > 2**20 else 4.4e-11
     seconds = (cost.flops * 4e-12 + cost.elements * element) * _narrowness(job)
     seconds += nbytes(job.data.shapes(job.timeline.batching.size or 0)) * 3.4e-11
-    return _in_tiles(job, machine, 1, seconds + cost.operations * 7e-10)
+    team = min(machine.cores // job.lanes, cost.flops // TEAM_FLOPS, MOST_IN_A_TEAM)
+    team = max(1, team) if os.name == "posix" else 1  # the kernel calls sched_yield
+    engine = _in_tiles(job, machine, 1, seconds / team**0.75 + cost.operations * 7e-10)
+    return dataclasses.replace(engine, team=team)
 
 
 def _across(job: Job, machine: Machine) -> CpuEngine:

@@ -56,6 +56,8 @@ def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
     steps = min(capacity, timeline.steps)
     # Stopped lanes are dropped between chunks, so a run should have many.
     briefest = math.ceil(BRIEFEST_CHUNK_SECONDS / (seconds * engine.width))
+    if machine.is_cpu and engine.name == "fused":  # a kernel copies its state in and out
+        briefest = max(briefest, math.ceil(30 * lane_bytes(job) / 4e9 / seconds))
     steps = min(steps, max(briefest, ceil_div(timeline.steps, 16)))
     for period in (timeline.batching.steps_per_epoch, timeline.stride):
         if timeline.steps > steps > period:  # chunks that repeat one pattern share their programs

@@ -4,9 +4,9 @@ import numpy as np
 from jaxdescent.backends.cpu import CpuEngine, compile_packs
 
 
-def run_fused(program, lanes, shared=(), pack=8):
+def run_fused(program, lanes, shared=(), pack=8, team=1):
     """`vmap(program)` over the first axis of `lanes`, by the fused engine."""
     engine = CpuEngine(pack, len(jax.tree.leaves(lanes)[0]) // pack, 0)
     shared = jax.tree.map(np.asarray, shared)
-    kernel = compile_packs(program, jax.tree.map(lambda x: x[0], lanes), shared, pack)
+    kernel = compile_packs(program, jax.tree.map(lambda x: x[0], lanes), shared, pack, team)
     return engine.unload(kernel(engine.load(lanes), shared))

@@ -2,6 +2,7 @@
 
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import llvmlite.binding as llvm
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxdescent.backends.cpu import Processor, optimized_module
+from jaxdescent.compiler import teams
 from jaxdescent.compiler.pipeline import routine_of
 from jaxdescent.core.errors import UnsupportedError
 from tests.common import cpu_only
@@ -122,6 +124,18 @@ def test_an_update_in_place_is_applied_once_where_blocks_overlap(shape):
 
     lanes, turn = normal(2, *shape), normal(shape[0], shape[0]) / 6
     assert_matches_xla(run_fused(program, lanes, turn, 1), program, lanes, turn)
+
+
+@pytest.mark.parametrize(
+    "name", ["contractions", "recurrence and attention", "scatters", "control flow"]
+)
+@pytest.mark.parametrize("least", [0, 300])
+def test_a_team_of_cores_gives_what_one_does(name, least, monkeypatch):
+    monkeypatch.setattr(teams, "LEAST_WORK", least)
+    program, shape, shared = PROGRAMS[name]
+    lanes = normal(20, *shape)
+    alone, together = (run_fused(program, lanes, shared, 1, team) for team in (1, 3))
+    chex.assert_trees_all_close(alone, together, rtol=1e-5, atol=1e-6)
 
 
 def test_dividing_by_a_shared_divisor_keeps_the_whole_range():
