@@ -28,7 +28,7 @@ from jaxdescent.runtime.sizes import (
 from jaxdescent.trace.job import Job
 
 XLA_TILE_SECONDS = 2e-3  # of one step: a CPU tile any wider is no faster for each lane
-PACK_BYTES, LANE_BYTES = 2**26, 2**24  # beyond these, a kernel's step runs from main memory
+PACK_BYTES = 2**26  # beyond this, a kernel's step runs from main memory
 FUSED_OPERATIONS = 500  # a step with more must also repay the time it takes to compile
 COMPILE_SECONDS = 3e-4  # for each operation, beyond what XLA takes
 TEAM_FLOPS, MOST_IN_A_TEAM = 6_000_000, 8  # of a step, for each core that shares one lane
@@ -206,7 +206,7 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
         return fused, "it was asked for"
     if len(machine.devices) > 1:
         return xla, "the lanes are sharded over several devices"
-    if lane_bytes(job) + cost.peak_bytes > LANE_BYTES:
+    if lane_bytes(job) + cost.peak_bytes > PACK_BYTES:
         return xla, "the model is too large to stay in the cache"
     with_xla, with_fused = (_job_seconds(job, engine, machine) for engine in (xla, fused))
     is_slow_to_build = cost.code > FUSED_OPERATIONS
