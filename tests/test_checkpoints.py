@@ -50,10 +50,8 @@ print(begins[0], hashlib.sha256(bits).hexdigest())
 
 @pytest.mark.parametrize("engine", ["xla", "fused"])
 def test_a_kill_in_mid_save_resumes_to_the_same_bits(engine, tmp_path):
-    killed, unbroken = (
-        start_python(KILLED, tmp_path, engine, "kill"),
-        start_python(KILLED, "", engine, ""),
-    )
+    killed = start_python(KILLED, tmp_path, engine, "kill")
+    unbroken = start_python(KILLED, "", engine, "")
     killed.communicate(timeout=200)
     assert killed.returncode == -signal.SIGKILL
     resumed = output_of(start_python(KILLED, tmp_path, engine, "")).split()

@@ -233,10 +233,8 @@ def test_the_edge_of_any_axis_is_flagged(decays, advice):
 
 
 def test_a_lone_dip_is_not_recommended():
-    rates, losses = (
-        np.geomspace(1e-3, 10, 9),
-        jnp.array([0.9, 0.3, 0.11, 0.1, 0.12, 0.7, 0.01, 0.8, 0.9]),
-    )
+    rates = np.geomspace(1e-3, 10, 9)
+    losses = jnp.array([0.9, 0.3, 0.11, 0.1, 0.12, 0.7, 0.01, 0.8, 0.9])
 
     def factory(rate):  # one step then ends at the loss in the table
         return optax.sgd(1 - jnp.sqrt(losses[jnp.argmin(jnp.abs(rates - rate))]))

@@ -85,10 +85,8 @@ def make_step(
 
     def init(params: Tree, state: Tree | None = None, seed: chex.Numeric = 0) -> StepState:
         layout, trained, carried, _ = _split(params, state)
-        opt_state, outer = (
-            built.init(layout.trained_tree(trained)),
-            layout.parts(trained, carried)[2],
-        )
+        opt_state = built.init(layout.trained_tree(trained))
+        outer = layout.parts(trained, carried)[2]
         clock = jnp.asarray(seed, jnp.uint32), jnp.zeros((), jnp.int32)
         return StepState(opt_state, _masters(layout, trained), outer, *clock)
 

@@ -297,10 +297,8 @@ class _Cuda(Emitter[str]):
         self.block(self.body)
         parameters, moves = ["const long long lanes", "unsigned char* workspace"], []
         for buffer in self.routine.parameters:
-            kind, name = (
-                "const " * (buffer.role != "output") + _TYPES[buffer.dtype],
-                self.names[buffer],
-            )
+            kind = "const " * (buffer.role != "output") + _TYPES[buffer.dtype]
+            name = self.names[buffer]
             parameters.append(f"{kind}* __restrict__ {name}")
             moves += [f"{name} += lane * {buffer.size};"] * buffer.varying
         place = "const long long lane = blockIdx.x; const int thread = threadIdx.x;"

@@ -1,5 +1,6 @@
 """Writes a routine of one lane as LLVM IR that each core of a team runs."""
 
+import functools
 from collections.abc import Callable
 
 from jaxdescent.compiler.expressions import INDEX, Expr
@@ -39,11 +40,9 @@ class InATeam(InsideALane):
     """It takes two more parameters, last: this core's number, and the count of arrivals."""
 
     def __init__(self, routine: Routine, width: int, size: int):
-        self.size, self.member, self.arrivals = (
-            size,
-            Buffer((), INDEX, "input"),
-            Buffer((), INDEX, "output"),
-        )
+        self.size = size
+        self.member = Buffer((), INDEX, "input")
+        self.arrivals = Buffer((), INDEX, "output")
         self.shared_axis: Expr | None = None
         super().__init__(
             routine._replace(outputs=[*routine.outputs, self.member, self.arrivals]), width
@@ -64,12 +63,8 @@ class InATeam(InsideALane):
     ) -> None:
         if variable is self.shared_axis:
             first, end = ((self.member.load(()) + n) * variable.extent / self.size for n in (0, 1))
-            self._if(
-                first < end,
-                lambda: InsideALane.loop(
-                    self, variable, body, (self.value(first).name, self.value(end).name)
-                ),
-            )
+            span = self.value(first).name, self.value(end).name
+            self._if(first < end, functools.partial(super().loop, variable, body, span))
         else:
             super().loop(variable, body)
 
@@ -88,6 +83,6 @@ class InATeam(InsideALane):
         self.begin_nest(nest)
         self.shared_axis = nest.axes[0] if nest.by == "shared" else None
         if nest.by == "first":
-            self._if(self.member.load(()) < 1, lambda: InsideALane.nest(self, nest))
+            self._if(self.member.load(()) < 1, functools.partial(super().nest, nest))
         else:
             super().nest(nest)

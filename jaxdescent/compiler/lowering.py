@@ -265,10 +265,8 @@ class _Lowering:
             feature = a["output_feature_dimension"]
             for kind in ("feature", "batch"):
                 if (groups := a[f"{kind}_group_count"]) > 1:
-                    axis, group = (
-                        a[f"input_{kind}_dimension"],
-                        index[feature] / (node.shape[feature] // groups),
-                    )
+                    axis = a[f"input_{kind}_dimension"]
+                    group = index[feature] / (node.shape[feature] // groups)
                     here[axis] = group * (source.shape[axis] // groups) + here[axis]
             for n, axis in enumerate(spatial):
                 stride, dilation = (

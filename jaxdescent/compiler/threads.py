@@ -89,10 +89,8 @@ def _best_split(nest: Nest, warps: int) -> tuple[dict[Expr, int], int]:
 
     def cycles(choice: tuple[dict[Expr, int], int]) -> float:
         factors, ways = choice
-        sums, extents = (
-            math.prod(factors.values()),
-            [a.extent // factors.get(a, 1) for a in nest.axes],
-        )
+        sums = math.prod(factors.values())
+        extents = [a.extent // factors.get(a, 1) for a in nest.axes]
         if sums > 1 and (sums > MOST_SUMS or sums * (operations + after) > 512):
             return math.inf
         reads = sum(math.prod(n for a, n in factors.items() if a in load.free) for load in loads)

@@ -94,10 +94,8 @@ class _Scheduler:
         if vector is None:
             return Schedule(cycles, None, [])
         for load in (load for load in nest.loads if vector in load.free):
-            minor, gathering = (
-                moving_axis(load.args, vector),
-                inner.get(load, points) * self.width * GATHER,
-            )
+            minor = moving_axis(load.args, vector)
+            gathering = inner.get(load, points) * self.width * GATHER
             copying = math.inf if minor is None else self._to_lay_out(load.attribute, minor)
             cycles += min(gathering, copying) * ((load.attribute, minor) not in layouts)
             layouts += (

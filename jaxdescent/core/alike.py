@@ -56,10 +56,8 @@ class Unfolded(Flat):
             constants = [inputs[:fixed]]
         elif name == "while":
             cut = params["cond_nconsts"]
-            fixed, bodies = (
-                cut + params["body_nconsts"],
-                [params["cond_jaxpr"], params["body_jaxpr"]],
-            )
+            fixed = cut + params["body_nconsts"]
+            bodies = [params["cond_jaxpr"], params["body_jaxpr"]]
             constants = [inputs[:cut], inputs[cut:fixed]]
         else:
             return super()._results(eqn, inputs)

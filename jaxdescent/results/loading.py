@@ -39,10 +39,8 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
         )
     if saved["kind"] == "sweep":
         outcome, seeds = saved["outcome"], len(saved["seeds"])
-        outcome["evaluations"], outcome["kept_lanes"] = (
-            outcome.pop("reviews"),
-            outcome.pop("holders"),
-        )
+        outcome["evaluations"] = outcome.pop("reviews")
+        outcome["kept_lanes"] = outcome.pop("holders")
         saved["legend"]["evaluation_steps"] = saved["legend"].pop("review_steps")
         saved |= {"trials": {}, "made_by": None}
         if "validation_loss" in saved["legend"]["score_names"]:

@@ -17,10 +17,8 @@ MOST_CURVES = 32
 
 
 def draw_rates(ax: Any, sweep: SweepRecord, label: str | None, marks: bool = True) -> None:
-    rates, scores = (
-        np.sort(sweep.learning_rates),
-        sweep.along_rates(sweep.merit) * sweep.ranking.sign,
-    )
+    rates = np.sort(sweep.learning_rates)
+    scores = sweep.along_rates(sweep.merit) * sweep.ranking.sign
     scores = np.where(np.isfinite(scores), scores, np.nan)
     status = sweep.along_rates(sweep.outcome.status.reshape(sweep.shape))
     style = "." if sweep.trials else ".-" if len(rates) <= 64 else "-"  # trials form no curve

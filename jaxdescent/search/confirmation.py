@@ -38,10 +38,8 @@ def _holding(config: Config, tried: Sweep, setting: int, name: str) -> Sweep:
     if np.isin(lanes, outcome.kept_lanes).all():
         return tried
     rate, point = divmod(setting, math.prod(tried.shape[1:-1]))
-    trials, whole = (
-        _trials_at(tried, np.array([rate]), point),
-        dataclasses.replace(config, halvings=0, keep="all"),
-    )
+    trials = _trials_at(tried, np.array([rate]), point)
+    whole = dataclasses.replace(config, halvings=0, keep="all")
     search = Search(whole, trials, math.prod(tried.shape[:-1]))
     again = search.run(trials, f"{name}-winner", scores_only=True).outcome
     for stored, new in zip(*map(jax.tree.leaves, (outcome[:-2], again[:-2])), strict=True):
@@ -64,10 +62,8 @@ def confirmed(config: Config, tried: Sweep, name: str) -> Sweep:
     results = {point: merit[rates, point] for point, rates in places.items()}
     # Searches from different seeds must not all meet the same luck here.
     first = FIRST_SEED + int(tried.seeds[0]) % 2**24 * 32
-    others, used = (
-        np.setdiff1d(np.arange(first, first + 2 * SEEDS[-1], dtype=np.uint32), tried.seeds),
-        0,
-    )
+    others = np.setdiff1d(np.arange(first, first + 2 * SEEDS[-1], dtype=np.uint32), tried.seeds)
+    used = 0
     seconds = tried.seconds
     for stage, total in enumerate(SEEDS, 1):
         seeds = others[used : max(used + 2, total - own)]

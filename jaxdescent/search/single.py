@@ -29,10 +29,8 @@ def run_once(
     factory, rate = read_single(config.optimizer, learning_rate)
     trials = read_settings(rate, settings)
     study = Study(config, trials.values, resume)
-    job, values = (
-        Programs(study, factory, trials, 1).first,
-        {k: v[0] for k, v in trials.values.items()},
-    )
+    job = Programs(study, factory, trials, 1).first
+    values = {k: v[0] for k, v in trials.values.items()}
     shown_rate = None if factory.is_built or factory.has_own_rate else rate
     if is_transformed() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         if config.checkpoint is not None or resume is not None or config.engine == "fused":

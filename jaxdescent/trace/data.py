@@ -111,10 +111,8 @@ def read_held_out(held_out: Any, argument: str, data: Any) -> Rows:
     """Rows that must be laid out as those of `data` are."""
     if held_out is None:
         return Rows([], [], None)
-    (found, names, tree), (originals, own, _) = (
-        _flattened(held_out, argument),
-        _flattened(data, "data"),
-    )
+    (found, names, tree) = _flattened(held_out, argument)
+    (originals, own, _) = _flattened(data, "data")
     # A list and a tuple of the same arrays are the same thing to a loss.
     if [name.removeprefix(argument) for name in names] != [n.removeprefix("data") for n in own]:
         raise ValueError(

@@ -60,10 +60,8 @@ def trace_program(
         return choose_blocks(function, point, rows, key, memory, limits, refusal)
 
     def measure(rows: Rows, name: str, metrics: bool) -> Measure:
-        function, size = (
-            functools.partial(objective.measure, metrics=metrics),
-            config.eval_batch_size,
-        )
+        function = functools.partial(objective.measure, metrics=metrics)
+        size = config.eval_batch_size
         if size and size < rows.count:
             return Measure(
                 traced(function, rows, block_sizes(rows.count, size)), Blocks(size, True)
@@ -81,10 +79,8 @@ def trace_program(
         )
         gradient = traced(objective.gradient, data, sizes)
 
-    loss_inputs, factor = (
-        [(data.shapes(size), key) for size in sizes],
-        schedule and schedule.outputs,
-    )
+    loss_inputs = [(data.shapes(size), key) for size in sizes]
+    factor = schedule and schedule.outputs
     init, update, to_evaluate, calls_loss, opt_state = trace_optimizer(
         factory, objective, point, factor, loss_inputs
     )

@@ -146,11 +146,9 @@ def _used_as_numbers(
 def split_start(models: Sequence[Any], state: Any, trainable: Tree, reads: Reads | None) -> Start:
     """`models` holds the start of each seed, or the one start of them all."""
     packaging, weights, _ = unpack(models[0])
-    leaves, marks, in_modules = (
-        jax.tree.leaves(weights),
-        _marks(weights, trainable),
-        _in_equinox(weights),
-    )
+    leaves = jax.tree.leaves(weights)
+    marks = _marks(weights, trainable)
+    in_modules = _in_equinox(weights)
     # A Python number in an Equinox module is a setting, such as a dropout probability.
     kinds = [
         "other" if setting and not isinstance(leaf, _ARRAY) else _kind(leaf)

@@ -240,11 +240,9 @@ def test_a_gpu_compiles_one_training_program_and_ends_each_run_as_the_cpu_does(
     call = {"batch_size": 5, "learning_rates": [1e-3, 1e-2, 3], "validation": data} | options
     call |= {"optimizer": "sgd", "engine": "xla"}
     with jax.default_device(jax.devices("cpu")[0]):
-        expected, kernels, advance = (
-            jd.sweep(line_loss, params, data, **call),
-            set(),
-            wave.Waves._advance,
-        )
+        expected = jd.sweep(line_loss, params, data, **call)
+        kernels = set()
+        advance = wave.Waves._advance
 
     def spying(self, tile, *args):
         advance(self, tile, *args)

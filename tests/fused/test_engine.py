@@ -60,7 +60,9 @@ def test_a_sweep_agrees_with_xla(options):
 def test_auto_says_what_it_chose_and_why():
     small = jd.sweep(loss, PARAMS, DATA, learning_rates=RATES, epochs=1)
     assert small.engine == small.best.engine == "fused" and "small" in small.engine_reason
-    large = jd.sweep(lambda w: jnp.sum(w**2), np.ones(4 * 10**6, "f"), learning_rates=RATES[:2], steps=1)
+    large = jd.sweep(
+        lambda w: jnp.sum(w**2), np.ones(4 * 10**6, "f"), learning_rates=RATES[:2], steps=1
+    )
     assert large.engine == "xla" and "too large" in large.engine_reason
 
 

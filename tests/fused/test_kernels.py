@@ -96,10 +96,8 @@ def test_random_programs_of_awkward_shapes(rows, columns, recipe, pack):
         return values[-1] + sum(value.mean() for value in values[1:-1:2])
 
     rng = np.random.default_rng(rows)
-    lanes, shared = (
-        rng.standard_normal((16, rows, columns), np.float32),
-        rng.standard_normal(41, np.float32),
-    )
+    lanes = rng.standard_normal((16, rows, columns), np.float32)
+    shared = rng.standard_normal(41, np.float32)
     program = with_gradient(forward)
     assert_matches_xla(run_fused(program, lanes, shared, pack), program, lanes, shared)
 

@@ -1,11 +1,12 @@
 """The vector functions against float64, over all magnitudes and at the special values."""
 
+import jax
 import numpy as np
 import pytest
 from jax import lax
 from scipy import special
 
-from jaxdescent.compiler.vector_math import EXPANSIONS, ULP_BOUNDS
+from jaxdescent.compiler.vector_math import EXPANSIONS, IN_FLOAT64, ULP_BOUNDS
 from tests.common import cpu_only
 from tests.fused.running import run_fused
 
@@ -66,3 +67,12 @@ def test_within_its_bound(name, monkeypatch):
         float
     )
     assert errors.max() <= ULP_BOUNDS[name], [x[normal][errors.argmax()] for x in args]
+
+
+@pytest.mark.parametrize("name", IN_FLOAT64)
+def test_float64_is_within_a_few_units_in_the_last_place(name):
+    rng, (ours, exact) = np.random.default_rng(0), FUNCTIONS[name]
+    anything = rng.choice([-1, 1], 2**14) * 10 ** rng.uniform(-300, 300, 2**14)
+    x = np.concatenate([SPECIAL, anything, rng.uniform(-700, 712, 2**14), rng.normal(size=2**14)])
+    with jax.enable_x64(), np.errstate(all="ignore"):
+        np.testing.assert_allclose(run_fused(lambda x, _: ours(x), x), exact(x), 1e-15, 1e-307)
