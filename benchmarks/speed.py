@@ -122,13 +122,15 @@ def summarize(rows, engine):
     elif engine == "xla":
         goals = {"small large": (1.4, 1)}
     else:
-        goals = {"small": (4, 2), "large": (1.4, 1), "small large": (3, 1)}
+        goals = {"small": (7, 3), "large": (2, 1.3)}
         goals |= {"seeds": (4, 2.5), "few": (2.5, 1.3), "models": (3.5, 1.5)}
     targets = []
     for kinds, (mean, least) in (
         goals | dict.fromkeys(("research", "other", "single"), (1, 1))
     ).items():
-        if chosen := [row for row in rows if row["kind"] in kinds.split()]:
+        # XLA's convolutions are so slow on the CPU that this one would carry its group.
+        fair = (row for row in rows if row["workload"] != "convolutional digits")
+        if chosen := [row for row in fair if row["kind"] in kinds.split()]:
             name, warm = kinds.replace(" ", " and "), [row["warm"] for row in chosen]
             cold = statistics.geometric_mean(row["cold"] for row in chosen)
             targets += [
@@ -137,6 +139,7 @@ def summarize(rows, engine):
                 ),
                 timing.target(f"{name}, warm, least", min(warm), least),
                 timing.target(f"{name}, cold, geometric mean", cold, 1),
+                timing.target(f"{name}, cold, least", min(row["cold"] for row in chosen), 1),
             ]
     return targets
 

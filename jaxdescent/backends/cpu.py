@@ -177,11 +177,8 @@ class CpuKernel:
         return outputs
 
 
-def compile_packs(
-    function: Callable[[Any, Any], Any], lane: Any, inputs: Any, pack: int, team: int = 1
-) -> CpuKernel:
-    """`function(lane, inputs)`. With a pack of 1, vectors run inside the lane."""
-    routine, results = routine_of(function, lane, inputs)
+def compile_packs(routine: Routine, results: Any, pack: int, team: int = 1) -> CpuKernel:
+    """With a pack of 1, vectors run inside the lane."""
     optimize, arena_bytes = optimized_module(routine, pack, this_processor(), team)
     expected = [(b.size, np.dtype(b.dtype), b.varying) for b in routine.inputs]
     constants = [buffer.contents for buffer in routine.constants]
@@ -201,6 +198,8 @@ class CpuEngine:
     packs: int
     lane_seconds: float = field(compare=False)
     team: int = 1  # cores that share each lane, with a pack of 1
+    # Called once a new kernel is known to be supported, to put the other cores to work.
+    meanwhile: Callable[[], object] = field(default=lambda: None, compare=False)
     name = "fused"
 
     @property
@@ -217,9 +216,9 @@ class CpuEngine:
             if kept := disk.read(file):
                 kernel = CpuKernel(kept[0], lambda: kept[1])
             else:
-                kernel = compile_packs(
-                    functools.partial(work, alone), lane, inputs, self.pack, self.team
-                )
+                routine, results = routine_of(functools.partial(work, alone), lane, inputs)
+                self.meanwhile()
+                kernel = compile_packs(routine, results, self.pack, self.team)
             kernel.file, kernel.is_checked = file, bool(kept)
             return kernel
 

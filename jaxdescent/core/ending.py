@@ -81,7 +81,7 @@ def _blew_up(xp: ModuleType, lanes: Stopped, rise: chex.Array, ends: np.ndarray)
 def finish(
     xp: ModuleType,
     among: Among,
-    score: Callable[[Stopped], chex.Array],
+    score: Callable[[tuple[Point, chex.Array]], chex.Array],
     lanes: Stopped,
     ends: np.ndarray,
     losses: int,
@@ -89,17 +89,17 @@ def finish(
 ) -> tuple[chex.Array, chex.Array, chex.Array]:
     """The final status and scores, and the start's scores.
 
-    `score` gives the scores at the lanes' `end`, of which the first `losses` are losses.
+    `score` gives the scores of points with their seeds, of which the first `losses` are losses.
     `drifting` marks the leaves of the state that move on whatever the params do.
     """
     before = lanes.start_scores
-    scores = among(lanes.status != Status.DIVERGED, score, lanes, xp.full_like(before, xp.nan))
+    unknown = xp.full_like(before, xp.nan)
+    scores = among(lanes.status != Status.DIVERGED, score, (lanes.end, lanes.seed), unknown)
     is_finite = xp.isfinite(scores[:, 0])
     if any(drifting):  # a loss may rise or fall just because of them
         pairs = zip(lanes.start.state, lanes.end.state, strict=True)
         state = [pair[drifts] for pair, drifts in zip(pairs, drifting, strict=True)]
-        unmoved = lanes._replace(end=lanes.start._replace(state=state))
-        again = among(is_finite, score, unmoved, before)
+        again = among(is_finite, score, (lanes.start._replace(state=state), lanes.seed), before)
         before = xp.where(xp.isfinite(again), again, before)
     diverged = ~is_finite | among(
         scores[:, 0] > before[:, 0],

@@ -133,7 +133,9 @@ class Ledger:
     def stopped(self, lanes: np.ndarray) -> Stopped:
         start, outcome = self.job.start_of(lanes), self.outcome
         end, seeds = Point(*self.kept(lanes), start.hyper), self.job.seed_of(lanes)
-        scores, losses = outcome.start_scores[lanes], outcome.losses[lanes]
+        is_run = len(lanes) and (np.diff(lanes) == 1).all()  # then the history need not be copied
+        losses = outcome.losses[slice(lanes[0], lanes[-1] + 1) if is_run else lanes]
+        scores = outcome.start_scores[lanes]
         return Stopped(
             start, end, scores, losses, outcome.status[lanes], outcome.steps[lanes], seeds
         )

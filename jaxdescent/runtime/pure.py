@@ -59,10 +59,10 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
     def among(wanted: Any, function: Any, lanes: Any, otherwise: Any) -> Any:
         return jnp.where(wanted[0], function(lanes), otherwise)
 
-    def at_end(lanes: Stopped) -> Any:
-        return jnp.stack(score(shared, take(lanes.end, 0), seed))[None]
+    def at(lanes: tuple[Point, Any]) -> jax.Array:
+        return jnp.stack(score(shared, *take(lanes, 0)))[None]
 
-    status, scores, _ = take(finish(jnp, among, at_end, take(stopped, None), *job.ending), 0)
+    status, scores, _ = take(finish(jnp, among, at, take(stopped, None), *job.ending), 0)
     evaluations = jnp.stack(log.scores, -1) if log.scores else jnp.zeros((0, job.score_counts[1]))
     path = [jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)]
     course = start_scores, log.loss, evaluations, path

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxdescent.backends.base import Engine
-from jaxdescent.core.ending import Stopped
 from jaxdescent.core.program import TileInputs
 from jaxdescent.core.scan import evaluate
 from jaxdescent.core.state import Point
@@ -34,8 +33,9 @@ class Scorer:
         self.workers.map(score_tile, range(0, len(seeds), engine.width))
         return scores
 
-    def at_end(self, lanes: Stopped) -> np.ndarray:
-        return self.scores(lanes.seed, lambda places: take(lanes.end, places))
+    def at(self, lanes: tuple[Point, np.ndarray]) -> np.ndarray:
+        """The scores of these points, each with its seed."""
+        return self.scores(lanes[1], lambda places: take(lanes[0], places))
 
     def at_start(self, lanes: np.ndarray) -> np.ndarray:
         """Each lane's scores at its start. Lanes that differ only in their optimizer share them."""

@@ -30,7 +30,7 @@ from jaxdescent.runtime.tiles import (
     padded,
     take,
 )
-from jaxdescent.runtime.verify import verify
+from jaxdescent.runtime.verify import preparing_its_trial, verify
 from jaxdescent.runtime.workers import Workers, ctrl_c_deferred
 from jaxdescent.trace.cache import wait_for_compilers
 from jaxdescent.trace.job import Job
@@ -46,8 +46,8 @@ def _among(wanted: np.ndarray, function: Any, lanes: Any, otherwise: np.ndarray)
 class Waves:
     def __init__(self, job: Job, plan: Plan, shared: TileInputs, ledger: Ledger, workers: Workers):
         self.job, self.plan, self.ledger, self.workers = job, plan, ledger, workers
-        self.engine, self.shared = plan.engine, plan.engine.share(shared)
-        self.chunks = Chunks(job, plan)
+        self.shared, self.chunks = plan.engine.share(shared), Chunks(job, plan)
+        self.engine = preparing_its_trial(job, plan.engine, self.shared, self.chunks)
         # Each program compiles in the background while the next is lowered.
         self.kernel = self.engine.compile(
             advance, lane_shapes(job), (self.shared, self.chunks.shapes())
@@ -156,9 +156,8 @@ class Waves:
         outcome, seeds = self.ledger.outcome, len(self.job.seeds)
         settings = self.ledger.wave.reshape(-1, seeds)
         settings = settings[(outcome.status[settings] == RUNNING).any(axis=1)]
-        scores = self.scorer.at_end(self.ledger.stopped(settings.ravel())).reshape(
-            *settings.shape, -1
-        )
+        stopped = self.ledger.stopped(settings.ravel())
+        scores = self.scorer.at((stopped.end, stopped.seed)).reshape(*settings.shape, -1)
         merit = self.job.ranking.of(scores, outcome.status[settings]).mean(axis=1)
         losers = settings[np.argsort(merit, kind="stable")[ceil_div(len(settings), 2) :]]
         losers = losers[outcome.status[losers] == RUNNING]
@@ -222,6 +221,6 @@ class Waves:
     def finish(self) -> None:
         stopped = self.ledger.stopped(self.ledger.wave)
         with np.errstate(all="ignore"):
-            ended = finish(np, _among, self.scorer.at_end, stopped, *self.job.ending)
+            ended = finish(np, _among, self.scorer.at, stopped, *self.job.ending)
         with self._changing():
             self.ledger.close_wave(*ended)
