@@ -19,7 +19,7 @@ from jaxdescent.runtime.sizes import (
 from jaxdescent.trace.job import Job
 
 CHUNK_SECONDS = 0.25  # of one tile: short enough for Ctrl-C, long enough to hide the host
-BRIEFEST_CHUNK_SECONDS = 0.004  # below this, the host's share shows
+BRIEFEST_CHUNK_SECONDS = 0.015  # below this, the host's share shows
 CPU_WAVE_BYTES = 2**26  # on the CPU, more lanes in flight than this gain nothing
 
 
