@@ -39,6 +39,8 @@ if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
     for call in ("fit", "minimize", "sweep", "tune", "compare"):
         setattr(jd, call, _by_default(getattr(jd, call)))
+else:  # most of the tests' time would go to LLVM's optimizing for XLA
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cachetools import LRUCache
 
 import jaxdescent as jd
 from jaxdescent.core.traced import trace
@@ -62,7 +61,8 @@ def test_closures_inside_jit_and_custom_derivatives_count_too():
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(cache, "PROGRAMS", LRUCache(3))
+    monkeypatch.setattr(cache, "PROGRAMS", {})
+    monkeypatch.setattr(cache, "MOST_PROGRAMS", 3)
     for centre in range(4):
         assert descend(lambda w, c=centre: q(w - c), rate=1, steps=1).params == centre
     assert len(cache.PROGRAMS) == 3

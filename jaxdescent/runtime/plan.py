@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from jaxdescent.backends.base import Engine
+from jaxdescent.backends.cpu import CpuEngine
 from jaxdescent.backends.gpu import GpuEngine
 from jaxdescent.core.cost import most_matrices
 from jaxdescent.core.timeline import ceil_div
@@ -56,7 +57,7 @@ def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
     steps = min(capacity, timeline.steps)
     # Stopped lanes are dropped between chunks, so a run should have many.
     briefest = math.ceil(BRIEFEST_CHUNK_SECONDS / (seconds * engine.width))
-    if machine.is_cpu and engine.name == "fused":  # a kernel copies its state in and out
+    if isinstance(engine, CpuEngine) and lane_bytes(job) > 2**16:  # it copies them in and out
         briefest = max(briefest, math.ceil(30 * lane_bytes(job) / 4e9 / seconds))
     steps = min(steps, max(briefest, ceil_div(timeline.steps, 16)))
     for period in (timeline.batching.steps_per_epoch, timeline.stride):
