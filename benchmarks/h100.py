@@ -106,7 +106,7 @@ def job_of(call):
     def capture(job, *_):
         raise _Captured(job)
 
-    with mock.patch.object(loop, "with_seeds_mixed_if_faster", capture):
+    with mock.patch.object(loop, "arrange", capture):
         try:
             call()
         except _Captured as captured:
@@ -117,11 +117,10 @@ def job_of(call):
 def planned(job, asked):
     """The engine, the inputs of a chunk, and how many shapes of program the job's chunks need."""
     machine = Machine((device(),), 16, 30 * GIB, 64 * GIB)
-    job = choice.with_seeds_mixed_if_faster(job, machine, asked)
-    engine = choice.choose_engine(job, machine, asked)[0]
+    job, engine, _ = choice.arrange(job, machine, asked)
     on_host = dataclasses.replace(engine, devices=tuple(jax.devices("cpu")[:1]))
     chunks = Chunks(job, dataclasses.replace(make_plan(job, machine, engine), engine=on_host))
-    built = (chunks.build(job.seeds[0], job.timeline.segments(*span)) for span in chunks.spans(0))
+    built = (chunks.build(0, job.timeline.segments(*span)) for span in chunks.spans(0))
     counts = {"programs": len({str(shape_of(chunk)) for chunk in built})}
     counts["tiles"] = -(-job.lanes // engine.width)
     return engine, (advance, lane_shapes(job), (job.shared(), chunks.shapes())), counts

@@ -65,7 +65,7 @@ def sized(lanes=128, rows=50_000, epochs=4):
     def call():
         return jd.sweep(loss, params, data, epochs=epochs, **options)
 
-    held = nbytes((data, call().outcome)) / 1e9
+    held = nbytes((data, call().parts[0].outcome)) / 1e9
     return timing.alternate([call], 3)[0], peak_gigabytes() - held
 
 
@@ -112,7 +112,7 @@ def long_sweep(folder, epochs=60):
         checkpoint=folder,
     )
     return hashlib.sha256(
-        b"".join(x.tobytes() for x in jax.tree.leaves(result.outcome))
+        b"".join(x.tobytes() for x in jax.tree.leaves(result.parts[0].outcome))
     ).hexdigest()
 
 

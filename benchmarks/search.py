@@ -101,6 +101,12 @@ def measure(workload, seconds):
     return row
 
 
+def full_runs(tuned):
+    """What a search cost, its confirmation included, in runs of the whole budget."""
+    confirming = 0 if tuned.confirmation is None else tuned.confirmation.merit.size
+    return tuned.steps.sum() / tuned.made_by.steps + confirming
+
+
 def regret(name, arguments):
     """How far `tune`'s pick from each of several seeds falls short of a dense grid's, afresh."""
     grid = jd.sweep(**arguments, learning_rates=np.geomspace(LOW, HIGH, GRID), seeds=GRID_SEEDS)
@@ -112,19 +118,23 @@ def regret(name, arguments):
     picks, unconfirmed = np.split(deviations, 2)
     row = {"problem": name, "grid_rate": rates[0], "rate": rates[1], "default": picks[0]}
     row |= {"worst": picks.max(), "unconfirmed": unconfirmed.max()}
+    row["runs"] = statistics.mean(map(full_runs, tuned))
     text = (
         "{problem:30} {grid_rate:9.3g} {rate:9.3g} {default:7.1f} {worst:7.1f} {unconfirmed:12.1f}"
     )
-    print(text.format(**row), flush=True)
+    print((text + " {runs:5.1f}").format(**row), flush=True)
     return row
 
 
 def picks(_):
-    print(f"{'problem':30} grid rate tune rate  seed 0   worst  unconfirmed")
+    print(f"{'problem':30} grid rate tune rate  seed 0   worst  unconfirmed  runs")
     rows = [regret(name, arguments()) for name, arguments in STUDIES.items()]
     worst = max(row["worst"] for row in rows)
     return rows, [
-        timing.target("worst pick against the grid's, in seed deviations", worst, 2, most=True)
+        timing.target("worst pick against the grid's, in seed deviations", worst, 2, most=True),
+        timing.target(
+            "full runs, mean", statistics.mean(row["runs"] for row in rows), 10, most=True
+        ),
     ]
 
 

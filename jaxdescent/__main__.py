@@ -1,9 +1,10 @@
 """Find out which learning rate and which optimizer to use."""
 
 import argparse
+import ast
 import importlib
-import inspect
 import json
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -12,19 +13,22 @@ from typing import Any
 
 import numpy as np
 import optax
+from scipy import stats
 
 import jaxdescent as jd
 from jaxdescent import problems
-from jaxdescent.api.arguments import checked
 from jaxdescent.methods.rules import RULES
 from jaxdescent.methods.schedules import SCHEDULES
 from jaxdescent.results import export
 from jaxdescent.runtime import archive
-from jaxdescent.search.study import Study
-from jaxdescent.search.trials import read_grid
-from jaxdescent.trace.data import read_held_out
+from jaxdescent.trace.config import SETTABLE
 
 _PASSED_ON = ("epochs", "steps", "seeds", "schedule", "engine", "checkpoint", "max_rates")
+_RANGES: dict[str, Any] = {
+    "loguniform": stats.loguniform,
+    "uniform": lambda low, high: stats.uniform(low, high - low),
+    "randint": lambda low, high: stats.randint(low, high + 1),
+}
 
 
 def optimizer(name: str) -> Any:
@@ -38,17 +42,50 @@ def batch_size(text: str) -> int | None:
     return None if text == "all" else int(text)
 
 
+def _value(text: str) -> Any:
+    """A number or a constant as Python or JSON writes it, or else the text itself."""
+    words = {"all": None, "none": None, "null": None, "true": True, "false": False}
+    try:
+        return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def axis(text: str) -> tuple[str, list[Any]]:
+    name, _, listed = (part.strip() for part in text.partition("="))
+    items = [item.strip() for item in listed.strip("[]").split(",")]
+    if not name or not all(items):
+        raise argparse.ArgumentTypeError(f"got {text!r}; write NAME=A,B,C, such as b1=0.8,0.9")
+    return name, list(map(_value, items))
+
+
+def range_or_axis(text: str) -> tuple[str, Any]:
+    """Both bounds are included, which in scipy holds only for `loguniform`."""
+    name, _, entry = (part.strip() for part in text.partition("="))
+    if not re.match(r"\w+\s*[:(]|[^,]*:", entry):
+        return axis(text)
+    kind, *bounds = map(_value, re.split(r"[\s:(,]+", entry.rstrip(" )")))
+    are_numbers = len(bounds) == 2 and all(type(x) in (int, float) for x in bounds)
+    if kind not in _RANGES or not are_numbers or not bounds[0] < bounds[1]:
+        raise argparse.ArgumentTypeError(
+            f"got {text!r}; write NAME=KIND:LOW:HIGH with KIND one of {', '.join(_RANGES)}, such as "
+            "weight_decay=loguniform:1e-4:1, or NAME=A,B,C"
+        )
+    return name, _RANGES[kind](*bounds)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxdescent", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in (
         ("sweep", "run a range of learning rates"),
-        ("tune", "find the best learning rate, with no grid"),
+        ("tune", "find the best learning rate and other settings"),
         ("compare", "rank optimizers and batch sizes, each at its best rate"),
     ):
         command = commands.add_parser(name, help=summary, argument_default=argparse.SUPPRESS)
         add, many = command.add_argument, name == "compare"
         add("problem", metavar="PROBLEM", help=f"{', '.join(problems.READY)}, or file.py:name")
+        several: dict[str, Any] = {"nargs": "+", "action": "extend"}
         plural: dict[str, Any] = {"nargs": "+"} if many else {}
         add("--optimizer" + "s" * many, type=optimizer, help="one of ours or of optax's", **plural)
         add("--batch-size" + "s" * many, type=batch_size, help="rows, or 'all'", **plural)
@@ -56,7 +93,11 @@ def _parser() -> argparse.ArgumentParser:
             add("--rates", nargs=2, type=float, metavar=("LOW", "HIGH"), help="default: 1e-5 10")
             add("--count", type=int, help="of rates; default: 256")
         else:
-            add("--max-rates", type=int, help="default: 32")
+            add("--max-rates", type=int, help="the most trials; default: 32, or 96 with --space")
+            ranges = "such as eps=loguniform:1e-9:1 b1=uniform:0.5:0.99 width=8,32"
+            add("--space", type=range_or_axis, help=ranges, metavar="NAME=RANGE", **several)
+        add("--grid", type=axis, help="such as width=32,128", metavar="NAME=A,B", **several)
+        add("--cv", type=int, metavar="FOLDS", help="in place of the problem's validation rows")
         budget = command.add_mutually_exclusive_group()
         budget.add_argument("--epochs", type=int)
         budget.add_argument("--steps", type=int)
@@ -73,8 +114,17 @@ def _parser() -> argparse.ArgumentParser:
 def _arguments(problem: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """The problem's own arguments, overruled by the flags."""
     arguments = dict(problem)
+    axes: dict[str, Any] = {name: dict(flags[name]) for name in ("grid", "space") if name in flags}
+    for name, given in axes.items():
+        if len(given) < len(flags[name]):
+            raise ValueError(f"--{name} names a setting twice; give all its values in one place")
+        replaced = given.keys() & {*SETTABLE} - flags.keys()
+        replaced |= {"epochs", "steps"} if replaced & {"epochs", "steps"} else set()
+        arguments = {k: v for k, v in arguments.items() if k not in {*replaced, "grid", "space"}}
+    arguments |= axes
     for rivals in (
         ("epochs", "steps"),
+        ("validation", "cv"),
         ("seed", "seeds"),
         ("optimizer", "optimizers"),
         ("batch_size", "batch_sizes"),
@@ -96,38 +146,7 @@ def _arguments(problem: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
     return arguments
 
 
-def _scores(arguments: dict[str, Any], rows: Any, best: jd.Run | None) -> dict[str, float]:
-    """On these rows: of the best run, or with None, of the start."""
-    names = ("metrics", "state", "trainable", "batch_size", "eval_batch_size", "memory")
-    given = {name: p.default for name, p in inspect.signature(jd.fit).parameters.items()}
-    given |= {name: arguments[name] for name in ("loss", "params", *names) if name in arguments}
-    given |= {"data": rows, "steps": 1}
-    values = read_grid(np.ones(1), arguments.get("grid") or arguments.get("trials")).values
-    values.pop("learning_rate", None)
-    if best is not None:
-        given |= {"params": best.params, "state": best.state}
-        values = {name: [value] for name, value in best.settings.items()}
-    return Study(checked(given), values).start_scores()
-
-
-def _checked_test_rows(test: Any, arguments: dict[str, Any]) -> Any:
-    if arguments.get("data") is None:
-        raise ValueError("the problem has 'test' rows but no 'data'; give both, or neither")
-    rows = read_held_out(test, "test", arguments["data"])
-    test = rows.tree.unflatten(rows.leaves)
-    try:
-        rows.whole()
-        if not np.isfinite(loss := _scores(arguments, test, None)["loss"]):
-            raise ValueError(f"the loss at the start is {loss}")
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"the problem's 'test' rows cannot be scored ({error}); give them the shapes and "
-            "labels of 'data', with nothing missing"
-        ) from None
-    return test
-
-
-def _as_json(result: jd.Sweep | jd.Comparison, test: dict[str, float]) -> str:
+def _as_json(result: jd.Sweep | jd.Comparison) -> str:
     if isinstance(result, jd.Comparison):
         rows = [standing._asdict() for standing in result.standings]
         document = {"select": result.select, "target": result.target, "variants": rows}
@@ -137,8 +156,12 @@ def _as_json(result: jd.Sweep | jd.Comparison, test: dict[str, float]) -> str:
         document = {name: getattr(verdict, name) for name in names} | {
             "flags": sorted(verdict.flags)
         }
-        names = ("learning_rates", "grid", "seeds", "engine", "select", "scores", "status", "steps")
-        document |= {name: getattr(result, name) for name in names} | {"test": test}
+        names = ("learning_rates", "grid", "trials", "seeds", "folds", "engine", "select", "scores")
+        document |= {name: getattr(result, name) for name in (*names, "status", "steps")}
+        run, test = None if result.best_index is None else result.recommended, {}
+        if run is not None and run.test_loss is not None:
+            test = {"loss": run.test_loss, **run.test_metrics}
+        document |= {"settings": run and run.settings, "matters": verdict.matters, "test": test}
     text = json.dumps(document, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
     return json.dumps(json.loads(text, parse_constant=lambda _: None))  # JSON has no NaN
 
@@ -161,22 +184,14 @@ def _run(flags: dict[str, Any]) -> int:
         (export if as_table else archive).refuse_to_replace_others(flags["save"])
         flags["save"].parent.mkdir(parents=True, exist_ok=True)
     arguments = _arguments(problems.find(flags["problem"]), flags)
-    test_rows, test = arguments.pop("test", None), {}
-    if test_rows is not None:
-        test_rows = _checked_test_rows(test_rows, arguments)
     result = getattr(jd, flags["command"])(**arguments)
     has_best = (
         bool(result.finals) if isinstance(result, jd.Comparison) else result.best_index is not None
     )
-    if isinstance(result, jd.Sweep) and has_best and test_rows is not None:
-        run = result.best if result.recommended.params is None else result.recommended
-        test = _scores(arguments, test_rows, run)
-    print(_as_json(result, test) if flags["json"] else result)
-    if test and not flags["json"]:
-        scores = ", ".join(f"{name} {value:.4g}" for name, value in test.items())
-        print(f"On held-out test rows, which chose nothing: {scores}.")
+    print(_as_json(result) if flags["json"] else result)
     if as_table:
-        export.write_csv(result.to_dataframe(), flags["save"])
+        export.refuse_to_replace_others(flags["save"])
+        result.to_csv(flags["save"])
     elif flags["save"]:
         result.save(flags["save"])
     if flags["plot"]:

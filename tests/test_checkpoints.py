@@ -43,7 +43,7 @@ def loss(params, batch, key):
     return line_loss(params, (batch[0] * kept, batch[1]))
 result = jd.sweep(loss, *regression(), learning_rates=[0.1, 1e30, 0.01], batch_size=5, steps=7,
                   seeds=2, schedule="cosine", engine=engine, checkpoint=folder or None)
-bits = b"".join(x.tobytes() for x in jax.tree.leaves(result.outcome))
+bits = b"".join(x.tobytes() for x in jax.tree.leaves(result.parts[0].outcome))
 print(begins[0], hashlib.sha256(bits).hexdigest())
 """
 
@@ -86,7 +86,7 @@ def test_every_call_resumes_after_every_few_chunks(call, options, tmp_path, monk
     def outcome(**more):
         result = call(line_loss, PARAMS, DATA, batch_size=11, epochs=2, **options, **more)
         return (
-            result.finals["sgd"].outcome
+            result.finals["sgd"].parts[0].outcome
             if call is jd.compare
             else getattr(result, "outcome", result)
         )
@@ -159,7 +159,11 @@ def test_ctrl_c_saves_first_even_between_two_tiles_of_a_chunk(where, tmp_path, m
     monkeypatch.setattr(study, "this_machine", lambda m: this_machine(m)._replace(widest=2))
     advance, advanced, pressed = wave.Waves._advance, [], threading.Semaphore()
     monkeypatch.setattr(wave.Waves, "_advance", lambda *args: advanced.append(advance(*args)))
-    expected, unbroken, method = jd.sweep(**call).outcome, len(advanced), getattr(wave.Waves, where)
+    expected, unbroken, method = (
+        jd.sweep(**call).parts[0].outcome,
+        len(advanced),
+        getattr(wave.Waves, where),
+    )
 
     def pressing(*args):
         if len(advanced) > unbroken // 2 and pressed.acquire(blocking=False):
@@ -171,7 +175,7 @@ def test_ctrl_c_saves_first_even_between_two_tiles_of_a_chunk(where, tmp_path, m
     monkeypatch.setattr(wave.Waves, where, pressing)
     with pytest.raises(jd.Interrupted):
         jd.sweep(**call, checkpoint=tmp_path)
-    chex.assert_trees_all_equal(jd.sweep(**call, checkpoint=tmp_path).outcome, expected)
+    chex.assert_trees_all_equal(jd.sweep(**call, checkpoint=tmp_path).parts[0].outcome, expected)
     assert len(advanced) == unbroken  # nothing was done twice
 
 

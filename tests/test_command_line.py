@@ -89,8 +89,8 @@ DATA += ", 'data': np.ones((4, 2)), "
         ("def (", "SyntaxError"),
         ("import sys; sys.exit(1)", "SystemExit"),
         ("p = {'loss': lambda w: {}['k'], 'params': 1.0, 'steps': 1}", "line 1: KeyError"),
-        (DATA + "'test': np.ones((4, 3))}", "'test' rows cannot be scored"),
-        (DATA + "'test': np.full((4, 2), np.nan)}", "'test' rows cannot be scored"),
+        (DATA + "'test': np.ones((4, 3))}", "test cannot be scored"),
+        (DATA + "'test': np.full((4, 2), np.nan)}", "test holds NaN"),
         (DATA + "'test': (np.ones((4, 2)), np.ones(4))}", "test holds test[0], test[1]"),
     ],
 )

@@ -289,6 +289,7 @@ def test_a_status_does_not_depend_on_the_unit_of_the_loss(unit):
         return unit * jnp.minimum((w - 1) ** 2, 1e4)
 
     assert descend(plateau, 0.0, 100 / unit, steps=40).status == "diverged"
+    assert descend(plateau, 0.0, 100 / unit, steps=40, tol=1e-3 * unit).status == "diverged"
     near = jd.minimize(
         lambda w: unit * (w - 0.001) ** 2, 0.0, optimizer="rmsprop", learning_rate=0.1, steps=99
     )

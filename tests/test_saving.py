@@ -182,4 +182,4 @@ def test_a_result_owns_its_values(rows):
 def test_a_confirmed_search_comes_back_whole(tmp_path):
     tuned = jd.tune(distance, 9.0, np.arange(9.0), batch_size=2, epochs=2, max_rates=8)
     tuned.save(tmp_path / "file")
-    assert "finalists" in str(tuned) == str(jd.load(tmp_path / "file"))
+    assert "more seeds" in str(tuned) == str(jd.load(tmp_path / "file"))

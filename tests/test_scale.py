@@ -87,7 +87,7 @@ def test_waves_and_keeping_only_the_best(monkeypatch):
     np.testing.assert_allclose(result.loss[:, 1], 2500 * (1 - rates) ** 6, rtol=1e-3, atol=1e-6)
     best = rates[np.abs(1 - rates).argmin()]
     np.testing.assert_allclose(result.best.params, 1 - (1 - best) ** 3, rtol=1e-6)
-    assert result[0, 0].params is None and len(result.outcome.kept[0][0]) == 2
+    assert result[0, 0].params is None and len(result.parts[0].outcome.kept[0][0]) == 2
 
 
 def test_an_impossible_sweep_is_refused_before_it_is_laid_out():
@@ -109,7 +109,9 @@ def test_running_out_of_memory_halves_the_tile(monkeypatch):
     expected = sweep_q(rates, steps=32, engine="xla")
     monkeypatch.setattr(wave.Waves, "_advance", cramped)
     chex.assert_trees_all_close(
-        sweep_q(rates, steps=32, engine="xla").outcome, expected.outcome, rtol=1e-5
+        sweep_q(rates, steps=32, engine="xla").parts[0].outcome,
+        expected.parts[0].outcome,
+        rtol=1e-5,
     )
 
 
@@ -125,7 +127,9 @@ def test_streaming_from_a_memory_map_changes_nothing(options, tmp_path):
         "history_length": 9,
     }
     held, streamed = (jd.sweep(line_loss, params, data, memory=m, **options) for m in (None, 10**6))
-    chex.assert_trees_all_close(streamed.outcome, held.outcome, rtol=1e-4, atol=1e-6)
+    chex.assert_trees_all_close(
+        streamed.parts[0].outcome, held.parts[0].outcome, rtol=1e-4, atol=1e-6
+    )
 
 
 def test_histories_are_bounded():

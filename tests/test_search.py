@@ -20,7 +20,7 @@ def test_tune_finds_the_best_rate_at_any_scale(power, optimizer):
         result = jd.tune(lambda w: q(w) / size[0], 1.0, optimizer="sgd", steps=1)
     else:
         result = jd.tune(lambda w: q(w - size[0]) / size[0], 0.0, steps=1)
-    assert len(set(result.learning_rates)) == len(result) == 32
+    assert len(set(result.learning_rates)) == len(result) <= 32
     assert result.best.learning_rate == pytest.approx(best, rel=0.3)
     assert "edge" not in result.verdict.flags
 
@@ -30,10 +30,14 @@ def test_tune_returns_every_run_whole_and_in_order():
     options = {"batch_size": 5, "epochs": 3, "seeds": 2, "grid": {"b1": [0.5, 0.9]}}
     tuned = jd.tune(line_loss, params, data, max_rates=11, **options)
     swept = jd.sweep(line_loss, params, data, learning_rates=tuned.learning_rates, **options)
-    assert tuned.shape == (11, 2, 2) and (np.diff(tuned.learning_rates) > 0).all()
+    assert (
+        tuned.shape[1:] == (2, 2) and len(tuned) <= 11 and (np.diff(tuned.learning_rates) > 0).all()
+    )
     assert (tuned.steps[tuned.status == "finished"] == 15).all()
     np.testing.assert_allclose(tuned.loss, swept.loss, rtol=1e-3)
-    np.testing.assert_allclose(tuned.best.params["w"], swept.best.params["w"], rtol=1e-4)
+    np.testing.assert_allclose(
+        tuned.best.params["w"], swept[tuned.best_index].params["w"], rtol=1e-4
+    )
 
 
 def test_pruning_halves_the_field_and_leaves_survivors_as_they_were():
@@ -149,7 +153,7 @@ def lucky(w, key, training):
 @pytest.mark.parametrize("options", [{}, {"keep": "best"}, {"grid": {"momentum": [0.1, 0.5]}}])
 def test_tune_is_not_taken_in_by_a_lucky_seed(options):
     tuned = jd.tune(lucky, 0.0, optimizer="sgd", steps=1, **options)
-    assert tuned.loss.min() < 0.1 and tuned.shape[-1] == 1 and len(tuned) == 32
+    assert tuned.loss.min() < 0.1 and tuned.shape[-1] == 1
     assert tuned.best.learning_rate == tuned.verdict.best_rate == pytest.approx(0.03, rel=0.2)
     assert tuned.best.params == pytest.approx(tuned.best.learning_rate)
     assert "erratic" in tuned.verdict.regimes and "seeds=3" not in str(tuned)
@@ -168,9 +172,7 @@ def test_a_leader_must_beat_each_rival_allowing_for_their_number(monkeypatch):
 
 
 def test_a_comparison_shows_the_settings_that_won():
-    table = jd.compare(
-        q, 1.0, optimizers=["momentum"], grid={"momentum": [0.0, 2.0]}, steps=5, max_rates=8
-    )
+    table = jd.compare(q, 1.0, optimizers=["momentum"], grid={"momentum": [0.0, 2.0]}, steps=20)
     assert table.to_dataframe().momentum.tolist() == [0] and table.standings[0].settings == {
         "momentum": 0
     }

@@ -60,8 +60,9 @@ def test_ranking_on_the_training_data_is_flagged():
 def test_an_erratic_rate_does_not_widen_the_noise():
     merit = np.array([[1.0, 1.01, 0.99], [1.01, 1.02, 1.0], [1.1, 1.11, 1.09], [0.5, 30, 1]])
     sweep = jd.sweep(lambda w: w**2, 10.0, learning_rates=[0.1, 0.2, 0.3, 0.4], seeds=3, steps=2)
-    outcome = sweep.outcome._replace(scores=merit.reshape(-1, 1))
-    reading = Reading(dataclasses.replace(sweep, outcome=outcome), (0,))
+    (part,) = sweep.parts
+    part = part._replace(outcome=part.outcome._replace(scores=merit.reshape(-1, 1)))
+    reading = Reading(dataclasses.replace(sweep, parts=(part,)), (0,))
     assert reading.within(0).tolist() == [True, True, False, False]
 
 
@@ -157,12 +158,31 @@ def test_fitting_the_training_rows_better_and_the_others_worse_is_overfitting():
         (lambda w: jnp.round(w) ** 2, 5.0, "adam", "already stationary"),
         (q, 1.0, lambda rate: optax.scale(rate), "steps up the gradient"),
         (lambda w: q(w - 1e-6) + 1, 0.0, "adam", "at or near a minimum"),
+        (q, 1.0, lambda rate: optax.MultiSteps(optax.adam(rate), 11), "no run moved"),
+        (q, 1.0, lambda rate: optax.sgd(lambda step: rate * (step > 40)), "no run moved"),
     ],
 )
 def test_a_fault_of_the_start_is_named_and_no_rate_is_blamed(f, start, optimizer, words):
     tuned = jd.tune(f, start, optimizer=optimizer, steps=10)
     assert words in tuned.verdict.advice and "try rates" not in str(tuned).lower()
     assert tuned.learning_rates.min() > 1e-10 and tuned.learning_rates.max() < 1e9
+
+
+def test_a_schedule_that_is_0_throughout_is_named():
+    idle = sweep_q([0.1, 1, 2], steps=30, schedule=lambda step: 1.0 * (step > 40))
+    assert "schedule is not 0" in idle.verdict.advice
+    assert not sweep_q([2], steps=30).fault  # it swings back to its start
+    assert "try rates above" in sweep_q([1e-12, 1e-11], steps=3).verdict.advice
+
+
+def test_weight_decay_that_pulls_away_from_the_start_is_named_unless_it_helps():
+    def decayed(rate):
+        return optax.chain(optax.add_decayed_weights(0.1), optax.sgd(rate))
+
+    call = {"loss": distance, "params": 1.001, "data": np.ones(4), "optimizer": decayed}
+    call |= {"learning_rates": [0.01, 0.1, 0.5], "steps": 30}
+    assert "lower the decay" in jd.sweep(**call).verdict.advice
+    assert "decay" not in str(jd.sweep(**call, validation=np.full(4, 0.9)))
 
 
 def test_tune_looks_below_when_every_rate_does_harm_without_diverging():

@@ -5,22 +5,24 @@ import difflib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
-from jaxdescent.methods.schedules import SCHEDULES
+from jaxdescent.search.space import Space, names_in, read_space
+from jaxdescent.search.trials import read_grid
 from jaxdescent.trace.checks import non_negative, one_of, whole_number
-from jaxdescent.trace.config import Config
+from jaxdescent.trace.config import SETTABLE, Config, checked_settable
+from jaxdescent.trace.data import read_held_out, read_rows
+from jaxdescent.trace.folds import read_folds
 from jaxdescent.trace.objective import requests
 
 MOST_SEEDS = 2**20
 DEFAULT_HALVINGS = 3
-_COUNTS = ["epochs", "steps", "batch_size", "eval_every", "eval_batch_size", "patience"]
-_COUNTS += ["history_length", "memory"]
+_COUNTS = ["eval_every", "eval_batch_size", "patience", "history_length", "memory"]
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -82,15 +84,16 @@ def read_seeds(seeds: Any, seed: Any) -> Any:
     return np.array(values, np.uint32)
 
 
-def _check_ranking(args: dict[str, Any]) -> None:
+def _check_ranking(args: dict[str, Any], holds_out: bool) -> None:
     metrics = args["metrics"] = {} if args["metrics"] is None else args["metrics"]
     if not isinstance(metrics, Mapping) or not all(
         isinstance(name, str) and callable(metric) for name, metric in metrics.items()
     ):
         raise TypeError(f"metrics is {metrics!r}; give a dict of names and functions like the loss")
-    if taken := {"loss", "validation_loss"} & set(metrics):
+    of_test = [f"test_{name}" for name in ("loss", *metrics) if args["test"] is not None]
+    if taken := {"loss", "validation_loss", *of_test} & set(metrics):
         raise ValueError(f"metrics has the name {taken.pop()!r}, which is taken; rename it")
-    losses = ["loss"] if args["validation"] is None else ["loss", "validation_loss"]
+    losses = ["loss", "validation_loss"] if holds_out else ["loss"]
     select = losses[-1] if args["select"] is None else args["select"]
     one_of("select", select, [*losses, *metrics])
     if args["mode"] is None and select in metrics:
@@ -99,14 +102,57 @@ def _check_ranking(args: dict[str, Any]) -> None:
             "or mode='min' if less is"
         )
     args["mode"] = one_of("mode", args["mode"] or "min", ["min", "max"])
-    if args["patience"] and select == "loss" and args["validation"] is not None:
+    if args["patience"] and select == "loss" and holds_out:
         raise ValueError(
             "select is 'loss', but patience follows the validation data; select "
             "'validation_loss' or a metric, or leave validation out"
         )
 
 
-def checked(given: Mapping[str, Any]) -> Config:
+def _varied(args: dict[str, Any], settings: Collection[str]) -> frozenset[str]:
+    """The settings that stand for arguments that were left out."""
+    has_budget = args["epochs"] is not None or args["steps"] is not None
+    left_out = {name for name in SETTABLE if args[name] is None}
+    left_out -= {"epochs", "steps"} if has_budget else set()
+    left_out -= {"epochs", "batch_size"} if args["data"] is None else set()
+    varied = frozenset(left_out.intersection(settings))
+    if sum(args[name] is not None or name in varied for name in ("epochs", "steps")) != 1:
+        got = (
+            f"{n}={'<a setting>' if n in varied else repr(args[n])}" for n in ("epochs", "steps")
+        )
+        raise ValueError(f"got {' and '.join(got)}; give exactly one of them")
+    return varied
+
+
+def _read_data(args: dict[str, Any], cv: Any) -> None:
+    data, others = args["data"], args | {"cv": cv}
+    for name in ("epochs", "batch_size", "eval_batch_size", "validation", "test", "cv"):
+        if others[name] is not None and data is None:
+            fix = "give `steps` instead" if name == "epochs" else "leave it out"
+            raise ValueError(f"{name} was given but there is no data; pass data, or {fix}")
+    if cv is not None and args["validation"] is not None:
+        raise ValueError(
+            "both cv and validation were given; give one of them, and any rows that should choose "
+            "nothing as test="
+        )
+    args["data"] = read_rows(data)
+    for name in ("validation", "test"):
+        args[name] = read_held_out(args[name], name, data)
+    args["folds"] = read_folds(cv, args["data"], args["shuffle"])
+
+
+def read_axes(grid: Any, space: Any) -> tuple[dict[str, list[Any]], Space]:
+    """Of a search."""
+    axes, read = read_grid(np.ones(1), grid).values, read_space({} if space is None else space)
+    if axes and names_in(read):
+        raise ValueError(
+            "both grid and space were given; put the grid's axes in space as lists, or keep only "
+            "'learning_rate' in space"
+        )
+    return axes, read
+
+
+def checked(given: Mapping[str, Any], settings: Collection[str]) -> Config:
     """`given` holds a call's arguments by name. Those that only it has are left to it."""
     args: dict[str, Any] = {
         field.name: given.get(field.name) for field in dataclasses.fields(Config)
@@ -119,14 +165,10 @@ def checked(given: Mapping[str, Any]) -> Config:
             "state was given but loss has no `state` parameter; add one, and return "
             "(value, new_state)"
         )
-    if (args["epochs"] is None) == (args["steps"] is None):
-        raise ValueError(
-            f"got epochs={args['epochs']!r} and steps={args['steps']!r}; give exactly one of them"
-        )
-    for name in ("epochs", "batch_size", "eval_batch_size", "validation"):
-        if args[name] is not None and not has_data:
-            fix = "give `steps` instead" if name == "epochs" else "leave it out"
-            raise ValueError(f"{name} was given but there is no data; pass data, or {fix}")
+    args["varied"] = _varied(args, settings)
+    args |= {
+        name: checked_settable(name, args[name]) for name in SETTABLE if args[name] is not None
+    }
     for name in _COUNTS:
         if args[name] is not None:
             args[name] = whole_number(name, args[name])
@@ -135,12 +177,10 @@ def checked(given: Mapping[str, Any]) -> Config:
         args[name] = one_of(name, value, [True, False, *([None] if name == "progress" else [])])
     if args["tol"] is not None:
         args["tol"] = non_negative("tol", args["tol"], 0)
-    if args["schedule"] is not None and not callable(args["schedule"]):
-        one_of("schedule", args["schedule"], SCHEDULES, ", or a function from step to factor")
     if not isinstance(args["checkpoint"], str | os.PathLike | None):
         raise TypeError(f"checkpoint is {args['checkpoint']!r}; give the path of a folder")
     one_of("engine", args["engine"], ["auto", "xla", "fused"])
-    _check_ranking(args)
+    _check_ranking(args, args["validation"] is not None or given.get("cv") is not None)
     args["checkpoint"] = (
         None if args["checkpoint"] is None else Path(args["checkpoint"]).expanduser()
     )
@@ -150,5 +190,9 @@ def checked(given: Mapping[str, Any]) -> Config:
         args["halvings"] = DEFAULT_HALVINGS if prune else 0
     else:
         args["halvings"] = whole_number("prune", prune, 0)
-    args["traces"] = {}
+    args["stops_hopeless"], args["traces"] = (
+        given.get("prune", False) is None and "max_rates" in given,
+        {},
+    )
+    _read_data(args, given.get("cv"))
     return Config(**args)

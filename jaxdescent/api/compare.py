@@ -1,4 +1,4 @@
-"""`compare`: ranks optimizers and batch sizes, each at its own best rate."""
+"""`compare`: ranks optimizers and batch sizes, each at its own best settings."""
 
 from __future__ import annotations  # so that help() shows the aliases by name
 
@@ -8,13 +8,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxdescent.api.arguments import checked, with_hints
+from jaxdescent.api.arguments import checked, read_axes, with_hints
 from jaxdescent.methods.rules import RULES
 from jaxdescent.results.comparison import Comparison
-from jaxdescent.search.rounds import MOST_RATES, prepare_search
-from jaxdescent.search.variants import run_variants
+from jaxdescent.search.space import names_in
+from jaxdescent.search.variants import prepare_variants, run_variants
 from jaxdescent.trace.checks import whole_number
-from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Tree
+from jaxdescent.trace.config import (
+    EngineName,
+    Figure,
+    Optimizer,
+    Schedule,
+    Splits,
+    Tree,
+    checked_settable,
+)
 from jaxdescent.trace.optimizers import name_of
 
 
@@ -28,8 +36,8 @@ def _named(optimizers: Any) -> dict[str, Any]:
     return {str(name): optimizer for name, optimizer in optimizers.items()}
 
 
-def _variants(training: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of each variant, by its name."""
+def _variants(training: Mapping[str, Any]) -> dict[str, tuple[Any, int | None]]:
+    """The optimizer and the batch size of each variant, by its name."""
     optimizers, batch_sizes = training["optimizers"], training["batch_sizes"]
     for plural, value, single in (
         ("optimizers", optimizers, "optimizer"),
@@ -43,12 +51,12 @@ def _variants(training: Mapping[str, Any]) -> dict[str, Any]:
     sizes: Any = [training.get("batch_size")] if batch_sizes is None else batch_sizes
     if not np.iterable(sizes) or not (sizes := list(sizes)):
         raise ValueError(f"batch_sizes is {sizes!r}; give a list such as [None, 32, 1]")
+    sizes = [checked_settable("batch_size", size) for size in sizes]
     return {
-        name + ("" if len(sizes) == 1 else f", batch {'all' if size is None else size}"): {
-            **training,
-            "optimizer": optimizer,
-            "batch_size": size,
-        }
+        name + ("" if len(sizes) == 1 else f", batch {'all' if size is None else size}"): (
+            optimizer,
+            size,
+        )
         for name, optimizer in _named(optimizers).items()
         for size in sizes
     }
@@ -64,7 +72,9 @@ def compare(
     batch_sizes: Sequence[int | None] | None = None,
     fresh_seeds: int = 5,
     target: float | None = None,
-    max_rates: int = MOST_RATES,
+    space: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    max_rates: int | None = None,
+    resume: Comparison | str | PathLike[str] | None = None,
     seeds: int | Sequence[int] | None = None,
     grid: Mapping[str, Any] | None = None,
     prune: bool | int = False,
@@ -79,6 +89,8 @@ def compare(
     schedule: Schedule | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
+    cv: Splits | None = None,
+    test: Tree | None = None,
     metrics: Mapping[str, Figure] | None = None,
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
@@ -94,11 +106,13 @@ def compare(
     progress: bool | None = None,
     checkpoint: str | PathLike[str] | None = None,
 ) -> Comparison:
-    """Rank optimizers and batch sizes, each at its own best rate. It takes `tune`'s arguments.
+    """Rank optimizers and batch sizes, each at its best settings. It takes `tune`'s arguments.
 
     Args:
         optimizers: A dict of names and factories, or a list; all of ours by default.
         batch_sizes: Each optimizer is tried with each. None stands for batch descent.
+        space, grid: Each variant tunes the settings that it names, in at most `max_rates` trials.
+        resume: An earlier comparison, whose tuning is not done again.
         seeds: Every variant is tuned on the same ones: 3 by default.
         fresh_seeds: How many other seeds score the winners. Tuning's own would flatter them.
         target: The score to time. By default, nine tenths of the way from the start to the best.
@@ -117,9 +131,12 @@ def compare(
         np.ndim(target) == 0 and np.isreal(target) and np.isfinite(target)
     ):
         raise ValueError(f"target is {target!r}; give a finite number")
-    # Every variant is checked before any of them runs.
-    searches = {
-        name: prepare_search(checked(arguments), grid, max_rates)
-        for name, arguments in _variants(given).items()
-    }
-    return run_variants(searches, max_rates, count, None if target is None else float(target))
+    variants, (axes, read) = _variants(given), read_axes(grid, space)
+    names = [*axes, *names_in(read)]
+    if batch_sizes is not None and "batch_size" in names:
+        raise ValueError("batch_sizes was given, and batch_size is a setting too; leave one out")
+    config = checked(
+        given | {"batch_size": max(size or 0 for _, size in variants.values()) or None}, names
+    )
+    searches = prepare_variants(config, variants, axes, read, max_rates, resume)
+    return run_variants(searches, count, None if target is None else float(target))

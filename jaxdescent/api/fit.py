@@ -11,7 +11,15 @@ import chex
 from jaxdescent.api.arguments import checked, with_hints
 from jaxdescent.results.run import Run
 from jaxdescent.search.single import run_once
+from jaxdescent.search.trials import read_settings
 from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Tree
+from jaxdescent.trace.optimizers import read_single
+
+
+def _run(given: dict[str, Any]) -> Run:
+    factory, rate = read_single(given["optimizer"], given["learning_rate"])
+    trials = read_settings(rate, given["settings"])
+    return run_once(checked(given, trials.values), factory, trials, given["resume"])
 
 
 @with_hints
@@ -33,6 +41,7 @@ def fit(
     schedule: Schedule | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
+    test: Tree | None = None,
     metrics: Mapping[str, Figure] | None = None,
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
@@ -56,8 +65,9 @@ def fit(
         params: Any pytree, a Flax or Equinox model, or a function `key -> params`.
         data: A pytree of arrays that share their first axis.
         learning_rate: Needed unless the optimizer is built or has its own; 1e-3 for our Adam.
-        settings: Further values, each for the loss, a metric or the optimizer's factory, whichever
-            names it. A new number compiles nothing, wherever it can be traced.
+        settings: Further values, each for whichever names it of the loss, a metric, the optimizer's
+            factory, the `params` function and the schedule. A new number compiles nothing,
+            wherever it can be traced.
         resume: An earlier run of this call, the file it was saved to, or its checkpoint folder.
             Only the missing steps are done.
         optimizer: A factory such as `jd.sgd` or `optax.lion`, the name of one of ours, or a built
@@ -70,6 +80,7 @@ def fit(
         tol: Stop once the norm of the gradient over all the data is below it.
         validation, metrics: Held-out data, and a dict of functions like the loss. They are
             evaluated each epoch, or each `eval_every` steps.
+        test: Rows that choose nothing. They give `test_loss` and `test_metrics` at the end.
         eval_batch_size: Report each figure as a mean over batches of this size, for a loss that
             couples its rows and cannot take them all at once.
         patience: Stop after this many evaluations with no gain, and return the best params seen.
@@ -94,7 +105,7 @@ def fit(
     >>> print(f"{run.params['slope']:.3f} {run.params['offset']:.3f}")
     2.000 1.000
     """
-    return run_once(checked(locals()), learning_rate, settings, resume)
+    return _run(locals())
 
 
 @with_hints
@@ -115,6 +126,7 @@ def minimize(
     schedule: Schedule | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
+    test: Tree | None = None,
     metrics: Mapping[str, Figure] | None = None,
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
@@ -145,4 +157,4 @@ def minimize(
     >>> run.status, run.steps
     ('converged', 50)
     """
-    return run_once(checked(locals() | {"loss": f, "params": x0}), learning_rate, settings, resume)
+    return _run(locals() | {"loss": f, "params": x0})

@@ -84,7 +84,7 @@ def make_step(
     built = factory.source if factory.is_built else factory(rate, {})
 
     def init(params: Tree, state: Tree | None = None, seed: chex.Numeric = 0) -> StepState:
-        layout, trained, carried, _ = _split(params, state)
+        layout, trained, carried = _split(params, state)
         opt_state = built.init(layout.trained_tree(trained))
         outer = layout.parts(trained, carried)[2]
         clock = jnp.asarray(seed, jnp.uint32), jnp.zeros((), jnp.int32)

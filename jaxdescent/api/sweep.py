@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from jaxdescent.api.arguments import checked, with_hints
 from jaxdescent.results.sweep import Sweep
-from jaxdescent.search.running import Search
+from jaxdescent.search.earlier import read_resume
+from jaxdescent.search.running import holding_its_best, prepare, run_trials
 from jaxdescent.search.trials import read_grid, read_table
 from jaxdescent.trace.checks import non_negative
-from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Tree
+from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Splits, Tree
 
 
 @with_hints
@@ -39,6 +40,8 @@ def sweep(
     schedule: Schedule | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
+    cv: Splits | None = None,
+    test: Tree | None = None,
     metrics: Mapping[str, Figure] | None = None,
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
@@ -62,8 +65,11 @@ def sweep(
             row for each trial. One column is "learning_rate".
         seeds: A count (3 is seeds 0, 1 and 2) or a list. All rates of a seed get the start,
             batches and keys that `fit(seed=...)` gets.
-        grid: More axes, such as `{"b1": [0.8, 0.9]}`. Each goes by keyword to the optimizer's
-            factory or to the loss, whichever names it.
+        grid: More axes, such as `{"b1": [0.8, 0.9]}`. Each goes by keyword to whoever names it:
+            the optimizer's factory, the loss, a metric, the `params` function or the schedule. It
+            may also be "batch_size", "schedule", "epochs" or "steps".
+        cv: In place of `validation`: a count of folds, a scikit-learn splitter, or a list of
+            (training, held-out) row numbers. The last axis of the result is then seeds x folds.
         prune: Stop the worse half of the settings at an eighth, a quarter and half of the budget;
             or give the number of halvings. Short horizons can favour the wrong rate.
         keep: "best" holds on to the params of the best setting only. "state" also holds each
@@ -80,7 +86,7 @@ def sweep(
     >>> result.status[:, 0].tolist(), result.best.learning_rate
     (['finished', 'diverged', 'finished'], 0.5)
     """
-    config = checked(locals())
+    given = locals()
     if trials is None and learning_rates is None:
         raise TypeError(
             "learning_rates is missing; give it or `trials`, or let jd.tune find a rate"
@@ -91,4 +97,5 @@ def sweep(
         table = read_table(trials)
     else:
         raise ValueError("trials was given with learning_rates or grid; make those its columns")
-    return Search(config, table, resume=resume).run(table)
+    programs = prepare(checked(given, table.values), table, read_resume(resume))
+    return holding_its_best(programs, run_trials(programs, table), "sweep")

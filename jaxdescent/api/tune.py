@@ -1,4 +1,4 @@
-"""`tune`: finds the best rate with no grid."""
+"""`tune`: finds the best rate, and any other settings, with no grid."""
 
 from __future__ import annotations  # so that help() shows the aliases by name
 
@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
 
-from jaxdescent.api.arguments import checked, with_hints
+from jaxdescent.api.arguments import checked, read_axes, with_hints
 from jaxdescent.results.sweep import Sweep
-from jaxdescent.search.rounds import MOST_RATES, prepare_search, run_search
-from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Tree
+from jaxdescent.search.space import names_in
+from jaxdescent.search.tuning import prepare_search, run_search
+from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Splits, Tree
 
 
 @with_hints
@@ -18,10 +19,12 @@ def tune(
     params: Tree,
     data: Tree | None = None,
     *,
-    max_rates: int = MOST_RATES,
+    space: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    max_rates: int | None = None,
+    resume: Sweep | str | PathLike[str] | None = None,
     seeds: int | Sequence[int] | None = None,
     grid: Mapping[str, Any] | None = None,
-    prune: bool | int = False,
+    prune: bool | int | None = None,
     keep: Literal["all", "best"] = "all",
     optimizer: Optimizer = "adam",
     epochs: int | None = None,
@@ -33,6 +36,8 @@ def tune(
     schedule: Schedule | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
+    cv: Splits | None = None,
+    test: Tree | None = None,
     metrics: Mapping[str, Figure] | None = None,
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
@@ -48,20 +53,27 @@ def tune(
     progress: bool | None = None,
     checkpoint: str | PathLike[str] | None = None,
 ) -> Sweep:
-    """Find the best rate, at any scale. It takes `sweep`'s arguments, but no rates.
+    """Find the best rate, at any scale, and other settings too. It takes `sweep`'s arguments.
 
-    Every run gets the full budget. Where seeds matter, the finalists then run on other seeds, which
-    decide the best.
+    Where seeds matter, the finalists also run on other seeds, which help to decide the best.
 
     Args:
-        max_rates: How many rates to try. Half of them bracket the best, and the rest refine it.
-        seeds, grid, prune, keep: As for `sweep`. All the others are as for `fit`.
+        space: The other settings to tune, each with a `scipy.stats` distribution or a list, as
+            for scikit-learn's random search. An entry "learning_rate" bounds the rate.
+        max_rates: The most trials: 32 for the rate alone, which stops once no difference can be
+            told, and 96 with other settings.
+        prune: By default, rates far from the best are stopped early. False gives every run the
+            full budget; True or a number halves the field, as in `sweep`.
+        resume: An earlier result of this call, perhaps interrupted or with a lower `max_rates`.
+        seeds, grid, cv, keep: As for `sweep`. All the others are as for `fit`.
 
     Returns:
-        A `Sweep` of all the rates that were tried, by rising rate.
+        A `Sweep` of all that was tried: by rising rate, or with a `space`, as a table of trials.
 
     >>> result = jd.tune(lambda w: 5e4 * w**2, 1.0, optimizer=jd.sgd, steps=3)
     >>> print(f"{result.best.learning_rate:.0e}")
     1e-05
     """
-    return run_search(prepare_search(checked(locals()), grid, max_rates), max_rates, "tune")
+    given, (axes, read) = locals(), read_axes(grid, space)
+    config = checked(given, [*axes, *names_in(read)])
+    return run_search(prepare_search(config, axes, read, max_rates, resume, "tune"))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxdescent.core.cost import Cost
 from jaxdescent.core.flat import flatten
 from jaxdescent.core.passes import Block, Passes, Values
-from jaxdescent.core.rows import Data, Sample, block_of, row_shapes
+from jaxdescent.core.rows import Data, Sample, all_rows, block_of, row_shapes
 from jaxdescent.core.state import Leaves
 
 PLAIN_SUMS = 128  # with more blocks than this, sums also carry what rounding has lost
@@ -143,6 +143,5 @@ def _averaged(function: Callable[[Leaves], Any], data: Data, size: int) -> Any:
 def over_rows(function: Callable[[Leaves], Any], data: Data, blocks: Blocks | None) -> Any:
     """`function(all the rows)`. Differentiate inside `function`, never around this."""
     if blocks is None:
-        assert isinstance(data, list)
-        return function(data)
+        return function(all_rows(data))
     return (_averaged if blocks.averaged else _exactly)(function, data, blocks.size)

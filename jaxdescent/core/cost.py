@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jaxdescent.core.traced import Traced, once_per_jaxpr
+from jaxdescent.core.traced import Traced, once_for_each
 
 
 class Cost(NamedTuple):
@@ -37,7 +37,7 @@ def _flops(eqn: core.JaxprEqn) -> int:
     return 2 * depth * _size(eqn.outvars[0])
 
 
-@once_per_jaxpr
+@once_for_each
 def _cost(jaxpr: core.Jaxpr) -> Cost:
     last_use = {id(v): i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars}
     last_use.update({id(v): len(jaxpr.eqns) for v in jaxpr.outvars})
@@ -68,7 +68,7 @@ _FACTORIZATIONS = """
 """
 
 
-@once_per_jaxpr
+@once_for_each
 def _most_matrices(jaxpr: core.Jaxpr) -> int:
     counts = [_most_matrices(inner) for inner in core.subjaxprs(jaxpr)]
     for eqn in jaxpr.eqns:

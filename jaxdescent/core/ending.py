@@ -7,7 +7,7 @@ from typing import NamedTuple
 import chex
 import numpy as np
 
-from jaxdescent.core.state import RUNNING, Leaves, Point, Status
+from jaxdescent.core.state import RUNNING, Leaves, Origin, Point, Status
 
 
 class Stopped(NamedTuple):
@@ -19,7 +19,7 @@ class Stopped(NamedTuple):
     losses: chex.Array  # in training, summed over each slot of the history
     status: chex.Array
     steps: chex.Array
-    seed: chex.Array
+    origin: Origin
 
 
 # `among(wanted, function, lanes, otherwise)` gives `function(lanes)` for the lanes that are wanted.
@@ -81,25 +81,25 @@ def _blew_up(xp: ModuleType, lanes: Stopped, rise: chex.Array, ends: np.ndarray)
 def finish(
     xp: ModuleType,
     among: Among,
-    score: Callable[[tuple[Point, chex.Array]], chex.Array],
+    score: Callable[[tuple[Point, Origin]], chex.Array],
     lanes: Stopped,
     ends: np.ndarray,
-    losses: int,
+    are_losses: np.ndarray,
     drifting: Sequence[bool],
 ) -> tuple[chex.Array, chex.Array, chex.Array]:
     """The final status and scores, and the start's scores.
 
-    `score` gives the scores of points with their seeds, of which the first `losses` are losses.
+    `score` gives the scores of points with their origins; `are_losses` marks the losses among them.
     `drifting` marks the leaves of the state that move on whatever the params do.
     """
     before = lanes.start_scores
     unknown = xp.full_like(before, xp.nan)
-    scores = among(lanes.status != Status.DIVERGED, score, (lanes.end, lanes.seed), unknown)
+    scores = among(lanes.status != Status.DIVERGED, score, (lanes.end, lanes.origin), unknown)
     is_finite = xp.isfinite(scores[:, 0])
     if any(drifting):  # a loss may rise or fall just because of them
         pairs = zip(lanes.start.state, lanes.end.state, strict=True)
         state = [pair[drifts] for pair, drifts in zip(pairs, drifting, strict=True)]
-        again = among(is_finite, score, (lanes.start._replace(state=state), lanes.seed), before)
+        again = among(is_finite, score, (lanes.start._replace(state=state), lanes.origin), before)
         before = xp.where(xp.isfinite(again), again, before)
     diverged = ~is_finite | among(
         scores[:, 0] > before[:, 0],
@@ -108,6 +108,6 @@ def finish(
         xp.zeros_like(is_finite),
     )
     status = xp.where(lanes.status == RUNNING, int(Status.FINISHED), lanes.status)
-    failed = np.where(np.arange(scores.shape[1]) < losses, np.inf, np.nan).astype(scores.dtype)
+    failed = np.where(are_losses, np.inf, np.nan).astype(scores.dtype)
     status = xp.where(diverged, int(Status.DIVERGED), status)
     return status, xp.where(diverged[:, None], failed, scores), before

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from jaxdescent.core.traced import Traced, array_digest, describe_operation, once_per_jaxpr
+from jaxdescent.core.traced import Traced, array_digest, describe_operation, once_for_each
 
 # Opening these loses their derivative rules, so a flat program is run but never differentiated.
 _CALLS = {
@@ -145,7 +145,7 @@ class Flat:
         return needed
 
 
-flatten = once_per_jaxpr(Flat)
+flatten = once_for_each(Flat)
 
 
 def arguments_read(function: Traced) -> list[bool]:

@@ -12,11 +12,13 @@ from jaxdescent.core.blocks import Blocks, over_rows
 from jaxdescent.core.clock import key_data
 from jaxdescent.core.descent import descend, norm, value_and_ascent
 from jaxdescent.core.rewriting import operation_names
-from jaxdescent.core.rows import Data
-from jaxdescent.core.state import RUNNING, Lane, Leaves, Point, Status
+from jaxdescent.core.rows import Data, in_fold
+from jaxdescent.core.state import RUNNING, Lane, Leaves, Origin, Point, Status
 from jaxdescent.core.traced import Traced
 
 _STATIC = {"static": True}
+# So many small leaves are handled as one array. Copying a larger one would slow every step.
+MANY_LEAVES, SMALL_LEAF = 96, 2**14
 
 
 @jax.tree_util.register_dataclass
@@ -40,6 +42,8 @@ class Program:
     to_evaluate: Traced | None  # (params, opt_state) -> params to evaluate, where they differ
     on_data: Measure  # holds the metrics too, when there is no validation
     on_validation: Measure | None
+    on_test: Measure | None
+    schedule: Traced | None  # (point, step) -> factor, where it reads a traced setting
     tol: Any  # an array, or None
     patience: chex.Array | None
     gradient_blocks: Blocks | None = field(metadata=_STATIC)
@@ -50,15 +54,17 @@ class Program:
     sign: int = field(metadata=_STATIC)  # -1 if that score is to be maximised
 
     @property
+    def measures(self) -> list[Measure]:
+        return [m for m in (self.on_data, self.on_validation, self.on_test) if m]
+
+    @property
     def functions(self) -> list[Traced]:
-        measures = (self.on_data, self.on_validation)
-        steps = [
-            self.init,
-            self.gradient,
-            self.update,
-            *([self.to_evaluate] if self.to_evaluate else []),
-        ]
-        return steps + [measure.traced for measure in measures if measure]
+        steps = self.init, self.gradient, self.update, self.to_evaluate, self.schedule
+        return [*filter(None, steps), *(measure.traced for measure in self.measures)]
+
+    def factor(self, point: Point, tick: chex.Array | None) -> chex.Array | None:
+        """On the rate. The clock gives that, or for a lane with its own schedule, the step."""
+        return tick if self.schedule is None else self.schedule(point, tick)
 
     @property
     def operation_names(self) -> frozenset[str]:
@@ -80,7 +86,7 @@ class Program:
         def update(*args: Any) -> Any:  # the last is the batch and key, which few updates read
             return self.update(*args[:-1], args[-1] if self.update_calls_loss else None)
 
-        return descend(gradient, update, now, opt_state, batch, key, factor)
+        return descend(gradient, update, now, opt_state, batch, key, self.factor(now, factor))
 
     def evaluation_key(self, seed: chex.Array) -> chex.PRNGKey | None:
         return key_data(seed, -1) if self.has_keys else None
@@ -99,6 +105,7 @@ class TileInputs(NamedTuple):
     program: Program
     data: Data
     validation: Data
+    test: Data
 
 
 def evaluation_point(program: Program, lane: Lane) -> Point:
@@ -145,9 +152,9 @@ def step(
 
 
 def _are_finite(leaves: Leaves) -> jax.Array:
-    if len(leaves) > 64:  # one test compiles far sooner than so many
-        small = [leaf.ravel() for leaf in leaves if leaf.size <= 2**14]
-        leaves = [leaf for leaf in leaves if leaf.size > 2**14]
+    if len(leaves) >= MANY_LEAVES:  # one test compiles far sooner than so many
+        small = [leaf.ravel() for leaf in leaves if leaf.size <= SMALL_LEAF]
+        leaves = [leaf for leaf in leaves if leaf.size > SMALL_LEAF]
         leaves += [jnp.concatenate(small)] if small else []
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
@@ -177,10 +184,10 @@ def loss_gradient(
 def check(shared: TileInputs, lane: Lane, steps: chex.Numeric) -> Lane:
     """Stop a lane whose gradient over all the data is below `tol`."""
     program, point = shared.program, evaluation_point(shared.program, lane)
-    key = program.evaluation_key(lane.seed)
+    key = program.evaluation_key(lane.origin[0])
     value, grads = over_rows(
         lambda rows: loss_gradient(program.on_data.traced, point, rows, key),
-        shared.data,
+        in_fold(shared.data, lane.origin[1]),
         program.tol_blocks,
     )
     return _converge(shared.program, lane, value, grads, steps)
@@ -189,11 +196,10 @@ def check(shared: TileInputs, lane: Lane, steps: chex.Numeric) -> Lane:
 def evaluation(shared: TileInputs, lane: Lane) -> tuple[Lane, Leaves]:
     """Evaluate on the held-out data, or else the training data, and apply patience."""
     program, point = shared.program, evaluation_point(shared.program, lane)
-    key = program.evaluation_key(lane.seed)
-    if program.on_validation is None:
-        scores = program.on_data(point, shared.data, key)
-    else:
-        scores = program.on_validation(point, shared.validation, key)
+    seed, fold = lane.origin
+    rows = shared.data if program.on_validation is None else shared.validation
+    measure = program.on_validation or program.on_data
+    scores = measure(point, in_fold(rows, fold), program.evaluation_key(seed))
     if program.patience is None:
         return lane, scores
     score = program.sign * scores[program.watched]
@@ -206,10 +212,14 @@ def evaluation(shared: TileInputs, lane: Lane) -> tuple[Lane, Leaves]:
     return stop(lane, lane.waits >= program.patience, Status.STALLED), scores
 
 
-def score(shared: TileInputs, point: Point, seed: chex.Array) -> Leaves:
-    """The loss, the validation loss if there is one, and each metric."""
-    program, key = shared.program, shared.program.evaluation_key(seed)
-    scores = program.on_data(point, shared.data, key)
-    if program.on_validation is not None:
-        scores = scores + program.on_validation(point, shared.validation, key)
-    return scores
+def score(shared: TileInputs, point: Point, origin: Origin) -> Leaves:
+    """The loss, the validation loss if any, each metric, and then the same on any test rows."""
+    (program, *sets), (seed, fold) = shared, origin
+    measures, key = (
+        (program.on_data, program.on_validation, program.on_test),
+        program.evaluation_key(seed),
+    )
+    pairs = zip(measures, sets, strict=True)
+    return [
+        x for measure, rows in pairs if measure for x in measure(point, in_fold(rows, fold), key)
+    ]

@@ -8,13 +8,13 @@ import numpy as np
 from jax.extend import core
 
 from jaxdescent.core.flat import bind, flatten, opened
-from jaxdescent.core.traced import once_per_jaxpr
+from jaxdescent.core.traced import once_for_each
 
 # By a primitive's name: a function of its operands and parameters, which gives None to leave it.
 Rules = Mapping[str, Callable[..., Any]]
 
 
-@once_per_jaxpr
+@once_for_each
 def operation_names(jaxpr: core.Jaxpr) -> frozenset[str]:
     own = frozenset(eqn.primitive.name for eqn in jaxpr.eqns)
     return own.union(*map(operation_names, core.subjaxprs(jaxpr)))

@@ -3,11 +3,13 @@
 import itertools
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -58,12 +60,22 @@ def owned(tree: Any) -> Any:
 
 
 class Rows:
-    """The caller's data as they hold it. Nothing is copied or converted until it is read."""
+    """The caller's data as they hold it. Nothing is copied or converted until it is read.
+
+    With `chosen`, it is only the rows with those numbers in `source`.
+    """
 
     def __init__(self, leaves: Leaves, names: list[str], tree: Any):
         self.leaves, self.names, self.tree = leaves, names, tree
         self.count: int = leaves[0].shape[0] if leaves else 0
         self.dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]
+        self.source: Rows | None = None
+        self.chosen: np.ndarray | None = None
+
+    def subset(self, chosen: np.ndarray) -> "Rows":
+        rows = Rows(self.leaves, self.names, self.tree)
+        rows.source, rows.chosen, rows.count = self, chosen, len(chosen)
+        return rows
 
     def shapes(self, rows: int) -> Leaves:
         return [
@@ -75,11 +87,16 @@ class Rows:
     def nbytes(self) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in self.shapes(self.count))
 
-    def whole(self) -> Leaves:
+    @cached_property
+    def _narrowed(self) -> Leaves:
         return list(map(narrow, self.leaves, self.names))
+
+    def whole(self) -> Leaves:
+        return self._narrowed if self.chosen is None else self.read(slice(None))
 
     def read(self, index: Any, columns: Sequence[int] | None = None) -> Leaves:
         """Some rows of all the arrays, or of those with these numbers, as NumPy arrays."""
+        index = index if self.chosen is None else self.chosen[index]
         return [
             narrow(np.asarray(self.leaves[n])[index], self.names[n])
             for n in (range(len(self.leaves)) if columns is None else columns)
@@ -117,7 +134,29 @@ class Sample:
     shapes: tuple[Any, ...] = field(metadata={"static": True})
 
 
-Data = Leaves | Hosted | Sample
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Subsets:
+    """The rows of several folds, for a tile whose lanes each read their own."""
+
+    leaves: Leaves
+    numbers: Any  # of each fold's rows, one fold after another
+    fold: Any
+    shapes: tuple[Any, ...] = field(metadata={"static": True})
+
+
+Data = Leaves | Hosted | Sample | Subsets
+
+
+def subsets_of(folds: Sequence[Rows]) -> Subsets:
+    first = folds[0]
+    assert first.source is not None
+    numbers = np.concatenate([fold.chosen for fold in folds])  # type: ignore[arg-type]
+    return Subsets(first.source.whole(), numbers, None, tuple(first.shapes(first.count)))
+
+
+def in_fold(data: Data, fold: chex.Array | None) -> Data:
+    return replace(data, fold=fold) if isinstance(data, Subsets) else data
 
 
 def row_shapes(data: Data) -> Leaves:
@@ -127,6 +166,9 @@ def row_shapes(data: Data) -> Leaves:
 
 def block_of(data: Data, start: Any, size: int, columns: Sequence[int]) -> Leaves:
     """`size` consecutive rows of the arrays with these numbers."""
+    if isinstance(data, Subsets):
+        rows = batch_of(data, (start + jnp.arange(size)).astype(jnp.int32))
+        return [rows[n] for n in columns]
     if not isinstance(data, Hosted):
         leaves = data if isinstance(data, list) else data.leaves
         return [jax.lax.dynamic_slice_in_dim(leaves[n], start, size) for n in columns]
@@ -138,8 +180,18 @@ def block_of(data: Data, start: Any, size: int, columns: Sequence[int]) -> Leave
     return jax.pure_callback(fetch, shapes, data.handle, start)
 
 
-def batch_of(data: Leaves, rows: Any) -> Leaves:
+def all_rows(data: Data) -> Leaves:
+    if isinstance(data, Subsets):
+        return block_of(data, 0, data.shapes[0].shape[0], range(len(data.leaves)))
+    assert isinstance(data, list)
+    return data
+
+
+def batch_of(data: Leaves | Subsets, rows: Any) -> Leaves:
     """The rows with these numbers, which the clock has kept in bounds."""
+    if isinstance(data, Subsets):
+        (numbers,) = batch_of([data.numbers], data.fold * data.shapes[0].shape[0] + rows)
+        return batch_of(data.leaves, numbers)
     if rows.shape == (1,):
         return [
             jax.lax.dynamic_slice_in_dim(leaf, rows[0], 1, allow_negative_indices=False)

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jaxdescent.core import program as lanes
 from jaxdescent.core.clock import Clock, Ticks
 from jaxdescent.core.program import TileInputs
-from jaxdescent.core.rows import batch_of
-from jaxdescent.core.state import Lane, Leaves, Point, Status
+from jaxdescent.core.rows import Subsets, batch_of, in_fold
+from jaxdescent.core.state import Lane, Leaves, Origin, Point, Status
 from jaxdescent.core.timeline import Segments
 
 Lift = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -99,29 +99,33 @@ def run_segment(
     def step(
         number: chex.Numeric, carry: tuple[Lane, Any], size: int | None, batch: Any = None
     ) -> Any:
-        def inputs(seed: chex.Array) -> tuple[Any, Any, bool]:
+        def inputs(seed: chex.Array, fold: chex.Array | None) -> tuple[Any, Any, bool]:
             rows, key = draw(seed, number)
-            return data if rows is None else batch or batch_of(data, rows[:size]), key, rows is None
+            own: Any = in_fold(data, fold)
+            return own if rows is None else batch or batch_of(own, rows[:size]), key, rows is None
 
         def of_one(lane: Lane) -> tuple[Lane, Any]:
-            batch, key, whole = common or inputs(lane.seed)
+            batch, key, whole = common or inputs(*lane.origin)
             return lanes.step(program, lane, batch, factor, key, number, whole)
 
         # Outside the lift, so that it is gathered once for all the lanes.
-        common = None if form.own_clock else inputs(carry[0].seed)
+        common = None if form.own_clock or isinstance(data, Subsets) else inputs(*carry[0].origin)
         factor = _at(ticks.factor, number - ticks.first)
         lane, value = lift(of_one)(carry[0])
         return lane, carry[1] + value
 
+    def fetch(rows: chex.Array) -> Leaves:
+        return batch_of(in_fold(data, lane.origin[1]), rows)  # type: ignore[arg-type]
+
     def step_and_fetch(turn: chex.Numeric, carry: Any) -> Any:
         (batch, rows), number = carry[1], segment.begin + turn
-        fetched = batch_of(data, rows), draw(lane.seed, number + 2)[0]
+        fetched = fetch(rows), draw(lane.origin[0], number + 2)[0]
         return step(number, carry[0], None, batch), fetched
 
     carry = lane, jnp.zeros(log.loss.shape[1:], log.loss.dtype)
     if form.prefetch:
-        first, second = (draw(lane.seed, segment.begin + n)[0] for n in (0, 1))
-        ahead = batch_of(data, first), second
+        first, second = (draw(lane.origin[0], segment.begin + n)[0] for n in (0, 1))
+        ahead = fetch(first), second
         carry = repeat("full", segment.full, step_and_fetch, (carry, ahead))[0]
     else:
         carry = repeat("full", segment.full, lambda i, c: step(segment.begin + i, c, None), carry)
@@ -169,6 +173,6 @@ def advance(lift: Lift, lane: Lane, inputs: tuple[TileInputs, Chunk]) -> tuple[L
     return lane, log._replace(status=lane.status[None])
 
 
-def evaluate(lift: Lift, tile: tuple[Point, Any], shared: TileInputs) -> tuple[Leaves, None]:
-    """Score a tile of points, each with its seed. It has the signature of `advance`, and no log."""
+def evaluate(lift: Lift, tile: tuple[Point, Origin], shared: TileInputs) -> tuple[Leaves, None]:
+    """Score a tile of points with their origins. It has `advance`'s signature, and no log."""
     return lift(lambda lane: lanes.score(shared, *lane))(tile), None

@@ -7,6 +7,7 @@ import chex
 import numpy as np
 
 Leaves = list[chex.Array]
+Origin = tuple[chex.Array, chex.Array | None]  # a lane's seed, and its fold if there are folds
 
 
 class Status(IntEnum):
@@ -57,10 +58,10 @@ class Lane(NamedTuple):
     steps: chex.Numeric
     best: Any  # with patience: the best score so far, lower being better
     waits: Any  # with patience: evaluations since it improved
-    seed: chex.Array
+    origin: Origin
 
 
-def first_lane(start: Point, opt_state: Leaves, best: chex.Array | None, seed: chex.Array) -> Lane:
+def first_lane(start: Point, opt_state: Leaves, best: chex.Array | None, origin: Origin) -> Lane:
     """A lane before its first step. Arrays may have a leading axis of lanes."""
     shape = start.hyper[0].shape
     return Lane(
@@ -71,5 +72,5 @@ def first_lane(start: Point, opt_state: Leaves, best: chex.Array | None, seed: c
         steps=np.zeros(shape, np.int32),
         best=best,
         waits=None if best is None else np.zeros(shape, np.int32),
-        seed=seed,
+        origin=origin,
     )

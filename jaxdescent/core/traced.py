@@ -21,6 +21,7 @@ from jaxdescent.core.keys import from_bits, key_impl, raw_bits
 # Derivative rules are opaque closures, fresh on each trace. Gradients are traced, so the digest
 # of the gradient's program covers what these rules do.
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
+K = TypeVar("K")
 T = TypeVar("T")
 _IDENTITY = re.compile(r"0x[0-9a-f]{8,}")
 
@@ -37,19 +38,19 @@ def array_digest(array: Any) -> str:
     return f"{array.dtype.str}{array.shape}{content.hexdigest()}"
 
 
-def once_per_jaxpr(function: Callable[[core.Jaxpr], T]) -> Callable[[core.Jaxpr], T]:
-    """JAX reuses the jaxprs of its own functions from one trace to the next."""
-    known: weakref.WeakKeyDictionary[core.Jaxpr, T] = weakref.WeakKeyDictionary()
+def once_for_each(function: Callable[[K], T]) -> Callable[[K], T]:
+    """Remembers a result for as long as its argument lives, as the jaxprs of JAX's functions do."""
+    known: weakref.WeakKeyDictionary[K, T] = weakref.WeakKeyDictionary()
 
-    def remembering(jaxpr: core.Jaxpr) -> T:
-        if jaxpr not in known:
-            known[jaxpr] = function(jaxpr)
-        return known[jaxpr]
+    def remembering(argument: K) -> T:
+        if argument not in known:
+            known[argument] = function(argument)
+        return known[argument]
 
     return remembering
 
 
-@once_per_jaxpr
+@once_for_each
 def _text(jaxpr: core.Jaxpr) -> str:
     return "".join(_lines(jaxpr))
 

@@ -1,7 +1,6 @@
 """Problems for the command line: ready-made ones, and the user's own.
 
-A problem is a dict of arguments for `jd.sweep`. It may also hold "test": rows that take no part
-in training or selection, on which the winner is scored.
+A problem is a dict of arguments for `jd.sweep`.
 """
 
 import runpy

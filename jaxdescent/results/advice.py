@@ -1,11 +1,11 @@
 """What to do after a sweep. A step is offered only where the runs show that it could help."""
 
-import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from jaxdescent.core.state import Status
+from jaxdescent.results.influence import Influence
 from jaxdescent.results.noise import negligible
 from jaxdescent.results.reading import Reading
 from jaxdescent.results.runs import SweepRecord
@@ -19,17 +19,17 @@ def _ceiling(sweep: SweepRecord) -> str:
 
 
 def without_a_winner(sweep: SweepRecord) -> str:
-    status = sweep.outcome.status
+    status = sweep.codes
     if (status == Status.INTERRUPTED).any():
         return "It was interrupted before any setting had finished."
-    if not np.isfinite(sweep.outcome.start_scores[:, 0]).any():
+    if not np.isfinite(sweep.start_scores[..., 0]).any():
         return (
             "The loss is not finite even at the start, whatever the rate: look for labels out of "
             "range, a log of 0 or a division by 0."
         )
     if sweep.fault:
         return sentence(sweep.fault)
-    if (status == Status.DIVERGED).reshape(sweep.shape).any(axis=-1).all():
+    if (status == Status.DIVERGED).any(axis=-1).all():
         lowest = sweep.learning_rates.min()
         if lowest > 1e-9:
             return (
@@ -51,22 +51,10 @@ def late_fall(reading: Reading) -> float:
     return reading.curves.late_fall(reading.best, 4 * least)
 
 
-def edges(reading: Reading) -> Iterator[str]:
-    """For each numeric axis of the grid whose best value is at an end that could be passed."""
-    sweep, index = reading.sweep, reading.sweep.best_index
-    assert index is not None
-    means = sweep.merit.mean(axis=-1)
-    least = negligible(means[index[:-1]], reading.gain, reading.dtype, share=1e-5)
-    for axis, (name, values) in enumerate(sweep.grid.items(), 1):
-        is_scale = all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values)
-        if not is_scale or name in sweep.unranked or len(set(values)) < 2:
-            continue
-        value, ordered = values[index[axis]], sorted(set(values))
-        if value == 0 == ordered[0] or value not in (ordered[0], ordered[-1]):
-            continue
-        side, inner = ("below", ordered[1]) if value == ordered[0] else ("above", ordered[-2])
-        if means.take(values.index(inner), axis).min() > means.min() + least:
-            yield f"the best {name} is at the edge of its axis: try values {side} {shown(value)}"
+def _edges(influences: Mapping[str, Influence]) -> Iterator[str]:
+    for name, influence in influences.items():
+        if influence.edge:
+            yield f"the best {name} is at the edge of its axis: try values {influence.edge}"
 
 
 def _after_no_progress(reading: Reading) -> str:
@@ -112,11 +100,11 @@ def _wider_rates(reading: Reading) -> Iterator[str]:
             yield f"the best is at the edge of the grid: try rates {wider}, or use jd.tune"
 
 
-def next_steps(reading: Reading, flags: set[str]) -> str:
+def next_steps(reading: Reading, flags: set[str], influences: Mapping[str, Influence]) -> str:
     rate = reading.rates[reading.best]
     if "no_progress" in flags:
         return f"Next: {_after_no_progress(reading)}."
-    steps = [*_wider_rates(reading), *edges(reading)]
+    steps = [*_wider_rates(reading), *_edges(influences)]
     above = reading.rates[reading.rates > rate]
     if "cliff" in flags and above[0] > 3 * rate:
         steps.append(
@@ -136,12 +124,19 @@ def next_steps(reading: Reading, flags: set[str]) -> str:
     return _with_general_steps(steps, reading, flags)
 
 
-def after_trials(reading: Reading, flags: set[str]) -> str:
+def after_trials(reading: Reading, flags: set[str], influences: Mapping[str, Influence]) -> str:
     if "no_progress" in flags:
         return f"Next: {reading.sweep.fault or 'no trial beat the start: try other rates'}."
     if late_fall(reading) > 0.1:
         flags.add("short_budget")
-    return _with_general_steps([f"use trial {reading.order[reading.best]}"], reading, flags)
+    steps, rates, rate = list(_edges(influences)), reading.rates, reading.rates[reading.best]
+    if len(set(rates)) > 2 and rate in rates[[0, -1]]:
+        side = "above" if rate == rates[-1] else "below"
+        steps.insert(0, f"the best rate is at the edge of those tried: try rates {side} {rate:.3g}")
+    flags |= {"edge"} if steps else set()
+    return _with_general_steps(
+        steps or [f"use trial {reading.order[reading.best]}"], reading, flags
+    )
 
 
 def _with_general_steps(steps: list[str], reading: Reading, flags: set[str]) -> str:

@@ -37,9 +37,11 @@ def _children(node: Any) -> list[tuple[Any, Any]] | None:
 class Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, Any] = {}
+        self._names: dict[int, tuple[str, Any]] = {}  # with the array, so that its id stays its own
 
     def _stored(self, array: Any) -> str:
-        name = str(len(self.arrays))
+        """Once, however many places hold it."""
+        name, _ = self._names.setdefault(id(array), (str(len(self.arrays)), array))
         self.arrays[name] = np.asarray(array)
         return name
 

@@ -2,16 +2,21 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from jaxdescent.results import saving
-from jaxdescent.results.standings import ComparisonRecord, Standing
-from jaxdescent.results.tables import Table, digits_to_show
+from jaxdescent.results.export import Tabular
+from jaxdescent.results.noise import half_width
+from jaxdescent.results.standings import ComparisonRecord, Standing, every_score
+from jaxdescent.results.tables import Table, digits_to_show, in_full, shown
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison(ComparisonRecord):
+class Comparison(ComparisonRecord, Tabular):
     """`standings` has a row for each variant, best first."""
 
     @property
@@ -25,12 +30,25 @@ class Comparison(ComparisonRecord):
 
     @property
     def _axes(self) -> list[str]:
-        return list(dict.fromkeys(name for sweep in self.sweeps.values() for name in sweep.grid))
+        return list(
+            dict.fromkeys(name for sweep in self.sweeps.values() for name in sweep.best_settings)
+        )
 
-    def _score(self, standing: Standing) -> str | float:
-        interval = f" ± {standing.interval:.2g}" * self._is_random
-        is_finite = math.isfinite(standing.score)
-        return f"{standing.score:.{self._digits}g}{interval}" if is_finite else standing.score
+    @property
+    def _score_names(self) -> list[str]:
+        """The selected one first."""
+        every = (name for final in self.finals.values() for name in every_score(final))
+        return list(dict.fromkeys([self.select, *every]))
+
+    def _scores(self, variant: str) -> Iterator[str | None]:
+        every = every_score(self.finals[variant]) if variant in self.finals else {}
+        for name in self._score_names:
+            if name not in every or not np.isfinite(every[name]).all():
+                yield shown(every[name].mean()) if name in every else None
+                continue
+            interval = f" ± {half_width(every[name]):.2g}" * self._is_random
+            digits = self._digits if name == self.select else 4
+            yield f"{every[name].mean(dtype=float):.{digits}g}{interval}"
 
     def _notes(self, standings: list[Standing]) -> list[str]:
         leaders = [s.variant for s in standings if s.rank == 1 and math.isfinite(s.score)]
@@ -70,9 +88,9 @@ class Comparison(ComparisonRecord):
             [
                 f"{s.rank}{'=' * (ranks.count(s.rank) > 1)}",
                 s.variant,
-                s.learning_rate,
-                *(s.settings.get(name) for name in self._axes),
-                self._score(s),
+                in_full(s.learning_rate),
+                *(in_full(s.settings[name]) if name in s.settings else None for name in self._axes),
+                *self._scores(s.variant),
                 round(s.steps_to_target) if math.isfinite(s.steps_to_target) else None,
                 *(float(f"{value:.2g}") for value in (s.seconds_to_target, s.decades)),
             ]
@@ -80,29 +98,43 @@ class Comparison(ComparisonRecord):
         ]
         seeds = max((len(final.seeds) for final in self.finals.values()), default=0)
         how = f"scored on {seeds} fresh seeds" if self._is_random else "which seeds do not change"
+        folds = max((final.folds for final in self.finals.values()), default=0)
+        how += f", each the mean of {folds} folds" * bool(folds)
         title = f"Comparison of {len(standings)} tuned variants, {how}"
-        score = self.select + " (95%)" * self._is_random
-        headers = ["rank", "variant", "rate", *self._axes, score, "steps", "seconds", "decades"]
+        scores = [self.select + " (95%)" * self._is_random, *self._score_names[1:]]
+        headers = ["rank", "variant", "rate", *self._axes, *scores, "steps", "seconds", "decades"]
         return Table(title, headers, rows, self._notes(standings))
-
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
 
     def to_dataframe(self) -> Any:
         """A row for each variant, best first."""
         import pandas as pd
 
-        rows = [(*s[:-1], *map(s.settings.get, self._axes)) for s in self.standings]
-        return pd.DataFrame(rows, columns=[*Standing._fields[:-1], *self._axes])
+        standings = self.standings
+        ranks = pd.DataFrame([s[:-2] for s in standings], columns=Standing._fields[:-2])
+        settings = [[s.settings.get(name) for name in self._axes] for s in standings]
+        scores = pd.DataFrame([s.scores for s in standings], columns=self._score_names)
+        # As objects, so that a whole number stays one beside a variant that has none.
+        return pd.concat(
+            [ranks, pd.DataFrame(settings, columns=self._axes, dtype=object), scores], axis=1
+        )
 
-    def plot(self, kind: str = "scores", *, ax: Any = None, label: str | None = None) -> Any:
-        """Draw each variant's final "scores", its "curves", or its score against "rates"."""
+    def plot(
+        self,
+        kind: str = "scores",
+        *,
+        ax: Any = None,
+        label: str | None = None,
+        score: str | None = None,
+        smooth: int | None = None,
+    ) -> Any:
+        """Draw each variant's final "scores", its "curves", or its score against "rates".
+
+        `score` names a loss or a metric to show in place of the selected one. A curve is the mean
+        over `smooth` entries of the history; 1 shows it as it is.
+        """
         from jaxdescent.results.plot_comparison import plot_comparison  # matplotlib is optional
 
-        return plot_comparison(self, kind, ax, label)
+        return plot_comparison(self, kind, ax, label, score, smooth)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the comparison to one file, which `jd.load` reads."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxdescent.core.state import Status
 from jaxdescent.results.noise import rounding
+from jaxdescent.results.record import Part
 from jaxdescent.results.runs import SweepRecord
 
 
@@ -57,30 +58,31 @@ class Curves:
     """The runs along a sweep's rates, by rising rate. Arrays are `(rates, seeds, ...)`."""
 
     def __init__(self, sweep: SweepRecord):
-        def along(array: np.ndarray) -> np.ndarray:
-            return sweep.along_rates(array.reshape(*sweep.shape, *array.shape[1:]))
+        lanes = sweep.along_rates(sweep.lanes)
 
-        legend, outcome = sweep.legend, sweep.outcome
-        self.legend, self.has_data, self.dtype = legend, sweep.has_data, outcome.scores.dtype
+        def read(part: Part, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+            outcome, marks = part.outcome, (part.history_steps, part.evaluation_steps)
+            counts = [np.searchsorted(steps, outcome.steps[rows], "right") for steps in marks]
+            return part.mean_losses(outcome.losses[rows]), outcome.evaluations[rows], *counts
+
+        self.has_data, self.dtype = sweep.has_data, sweep.final_scores.dtype
         self.is_noiseless = not (sweep.has_data or sweep.is_random)
-        self.status, steps = along(outcome.status), along(outcome.steps)
-        self.steps = steps
-        self.scores, self.starts = (
-            along(s).astype(float) for s in (outcome.scores, outcome.start_scores)
-        )
-        self.losses = legend.mean_losses(along(outcome.losses))
-        self.training = course_of(
-            self.losses, np.searchsorted(legend.history_steps, steps, "right")
-        )
-        self.held_out = self.metric = None
+        self.status, self.steps = sweep.along_rates(sweep.codes), sweep.along_rates(sweep.steps)
+        self.scores = sweep.along_rates(sweep.final_scores).astype(float)
+        self.starts = sweep.along_rates(sweep.start_scores).astype(float)
+        self._parts, self._part_numbers = sweep.parts, sweep.places[0][lanes]
+        self.losses, evaluations, slots, evaluated = sweep.gathered(lanes, read)
+        self.training, self.held_out, self.metric = course_of(self.losses, slots), None, None
         if sweep.select in sweep.metrics:
-            self.metric = (
-                sweep.ranking.sign * legend.named(along(outcome.evaluations))[sweep.select]
-            )
+            self.metric = sweep.ranking.sign * sweep.parts[0].evaluated(evaluations)[sweep.select]
         if sweep.validation_loss is not None and sweep.select != "loss":
-            self.evaluations = along(outcome.evaluations)[..., 0]
-            counts = np.searchsorted(legend.evaluation_steps, steps, "right")
-            self.held_out = course_of(self.evaluations, counts)
+            self.evaluations = evaluations[..., 0]
+            self.held_out = course_of(self.evaluations, evaluated)
+
+    def _alike(self, place: int) -> tuple[Part, np.ndarray]:
+        """The part of this rate's first run, and which of its runs are in it."""
+        numbers = self._part_numbers[place]
+        return self._parts[numbers[0]], numbers == numbers[0]
 
     def _change(self) -> Any:
         """In the training loss; 0 where it is only rounding. Patience may return the start."""
@@ -154,21 +156,22 @@ class Curves:
 
     def metric_still_gains(self, place: int) -> bool:
         """False if a metric is selected, and it got no better in the last quarter."""
-        if self.metric is None or self.metric.shape[-1] < 2:
+        part, alike = self._alike(place)
+        if self.metric is None or len(part.evaluation_steps) < 2:
             return True
-        curve = self.metric[place].mean(axis=0)
+        curve = self.metric[place, alike, : len(part.evaluation_steps)].mean(axis=0)
         return bool(curve[-1] < curve[: -max(1, len(curve) // 4)].min())
 
     def late_fall(self, place: int, least: float) -> float:
         """The share by which this rate's loss fell in its last quarter; 0 if that is unclear."""
-        has_evaluations = self.held_out is not None and len(self.legend.evaluation_steps) > 1
-        steps = self.legend.evaluation_steps if has_evaluations else self.legend.history_steps
-        finished = self.status[place] == Status.FINISHED
-        if len(steps) < 2 or not _most(finished[None])[0]:
+        part, alike = self._alike(place)
+        has_evaluations = self.held_out is not None and len(part.evaluation_steps) > 1
+        steps = part.evaluation_steps if has_evaluations else part.history_steps
+        finished = (self.status[place] == Status.FINISHED) & alike
+        if len(steps) < 2 or finished[alike].mean() < 0.5:
             return 0
-        curve = (self.evaluations if has_evaluations else self.losses)[place, finished].mean(
-            axis=0, dtype=float
-        )
+        curves = self.evaluations if has_evaluations else self.losses
+        curve = curves[place, finished, : len(steps)].mean(axis=0, dtype=float)
         count = max(2, len(steps) // 4 + 1)
         times, late = steps[-count:] / steps[-1], curve[-count:]
         if late[-1] == late[-2]:  # it has come to rest

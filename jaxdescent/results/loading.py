@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ from jaxdescent.core.state import Ranking, Status
 from jaxdescent.results.codec import Decoder, Unsaved
 from jaxdescent.results.comparison import Comparison
 from jaxdescent.results.noise import Confirmation
-from jaxdescent.results.record import History, Legend, Recipe
+from jaxdescent.results.record import History, Part, Recipe
 from jaxdescent.results.run import Run
-from jaxdescent.results.saving import RUN, SWEEP
+from jaxdescent.results.saving import COMPARED, PART, RUN, SWEEP
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.runtime import archive
 from jaxdescent.runtime.landscape import Deferred
@@ -26,6 +27,8 @@ from jaxdescent.runtime.progress import Paused, Progress
 from jaxdescent.trace.config import Tree
 from jaxdescent.trace.frameworks import unpack
 from jaxdescent.trace.job import Outcome
+from jaxdescent.trace.objective import given_its_settings
+from jaxdescent.trace.start import is_drawn
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +37,8 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
         has_nan = saved["status"] == "diverged" and saved["validation_loss"] is not None
         return (
             saved
-            | {"fault": "", "made_by": None, "opt_state": None}
+            | {"fault": "", "made_by": None, "opt_state": None, "progress": []}
+            | {"test_loss": None, "test_metrics": {}, "fold": None}
             | ({"validation_loss": math.inf} if has_nan else {})
         )
     if saved["kind"] == "sweep":
@@ -42,20 +46,24 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
         outcome["evaluations"] = outcome.pop("reviews")
         outcome["kept_lanes"] = outcome.pop("holders")
         saved["legend"]["evaluation_steps"] = saved["legend"].pop("review_steps")
-        saved |= {"trials": {}, "made_by": None}
+        part = saved["legend"] | {"outcome": outcome, "model": saved["model"]}
+        part |= {"numbers": np.arange(len(outcome["status"])), "made_by": None, "progress": None}
+        saved |= {"trials": {}, "folds": 0, "parts": [part]}
         if "validation_loss" in saved["legend"]["score_names"]:
             outcome["scores"][outcome["status"] == Status.DIVERGED, 1] = np.inf
         losses = outcome["scores"][:, 0].reshape(-1, seeds)
         is_random = bool((losses != losses[:, :1]).any()) if seeds > 1 else saved["has_data"]
         return saved | {"is_random": is_random, "unranked": (), "fault": "", "confirmation": None}
     parts = {part: saved[part] for part in ("sweeps", "finals")}
-    return saved | {
-        part: {k: _from_version_1(v) for k, v in s.items()} for part, s in parts.items()
-    }
+    return (
+        saved
+        | {"scans": {}}
+        | {part: {k: _from_version_1(v) for k, v in s.items()} for part, s in parts.items()}
+    )
 
 
 def _progress(saved: dict[str, Any]) -> Progress:
-    outcome = saved["outcome"] and Outcome(**saved["outcome"])
+    outcome = Outcome(**saved["outcome"])
     return Progress(**saved)._replace(paused=Paused(*saved["paused"]), outcome=outcome)
 
 
@@ -120,43 +128,52 @@ class _Builder:
         )
         return Layout(tree, tuple(slots), packaging)
 
+    def at(self, settings: dict[str, Any]) -> "_Builder":
+        """`like` may be the function that made the params, since settings can shape them."""
+        if not is_drawn(self.like):
+            return self
+        return _Builder(given_its_settings(self.like, settings)(jax.random.key(0)), self.like_state)
+
+    def part(self, saved: dict[str, Any], sweep: Sweep) -> Part:
+        own = self.at(sweep.settings_of(saved["numbers"][0] // sweep.shape[-1]))
+        return Part(
+            own.layout(saved["model"], saved["outcome"]["kept"]),
+            made_by=saved["made_by"] and Recipe(**saved["made_by"]),
+            outcome=Outcome(**saved["outcome"]),
+            progress=saved["progress"] and _progress(saved["progress"]),
+            **{name: saved[name] for name in PART},
+        )
+
     def result(self, saved: dict[str, Any]) -> Any:
-        made_by = Recipe(**saved["made_by"]) if saved.get("made_by") else None
-        progress = tuple(map(_progress, saved.get("progress", ())))
         if saved["kind"] == "run":
-            params, state = self.layout(saved["model"]).rebuild([], [])
+            own = self.at(saved["settings"])
+            params, state = own.layout(saved["model"]).rebuild([], [])
             history = History(
-                params=self.layout(saved["path"], is_path=True).rebuild([], [])[0],
+                params=own.layout(saved["path"], is_path=True).rebuild([], [])[0],
                 **saved["history"],
             )
             return Run(
                 params,
                 state,
                 history=history,
-                made_by=made_by,
-                progress=progress,
+                made_by=saved["made_by"] and Recipe(**saved["made_by"]),
+                progress=tuple(map(_progress, saved["progress"])),
                 surface=None,
                 **{name: saved[name] for name in RUN},
             )
         if saved["kind"] == "sweep":
-            return Sweep(
+            sweep = Sweep(
                 **{name: saved[name] for name in SWEEP},
-                legend=Legend(
-                    self.layout(saved["model"], saved["outcome"]["kept"]),
-                    made_by=made_by,
-                    **saved["legend"],
-                ),
-                progress=progress,
+                parts=(),
                 ranking=Ranking(*saved["ranking"]),
-                outcome=Outcome(**saved["outcome"]),
                 stability_limit=Deferred.known(saved["stability_limit"]),
                 confirmation=saved["confirmation"] and Confirmation(**saved["confirmation"]),
             )
-        sweeps, finals = (
-            {name: self.result(sweep) for name, sweep in saved[part].items()}
-            for part in ("sweeps", "finals")
+            return replace(sweep, parts=tuple(self.part(part, sweep) for part in saved["parts"]))
+        sweeps, scans, finals = (
+            {name: self.result(sweep) for name, sweep in saved[field].items()} for field in COMPARED
         )
-        return Comparison(sweeps, finals, saved["step_seconds"], saved["asked_target"])
+        return Comparison(sweeps, finals, saved["step_seconds"], saved["asked_target"], scans)
 
 
 def read_result(path: Path, like: Any = None, like_state: Any = None) -> tuple[Any, set[str]]:
@@ -176,8 +193,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None, like_state: Any = No
     """Read a `Run`, `Sweep` or `Comparison` that its `save` wrote.
 
     A file holds data and no code. For params of a class of their own, such as a Flax or Equinox
-    model, pass any instance as `like` (and for such a state, `like_state`). Without it they come
-    back as nested dicts of the same arrays.
+    model, pass any instance or the function that made them as `like` (and for such a state,
+    `like_state`). Without it they come back as nested dicts of the same arrays.
     """
     result, stand_ins = read_result(Path(path).expanduser(), like, like_state)
     if stand_ins and like is None and like_state is None:

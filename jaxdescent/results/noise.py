@@ -37,36 +37,20 @@ def negligible(best: float, gain: float, dtype: DTypeLike, share: float = 1e-3) 
     return float(rounding(best, dtype) + 1e-10 * gain + share * min(abs(best), gain))
 
 
-def cautious_means(powers: np.ndarray, merit: np.ndarray) -> np.ndarray:
-    """Each rate's mean, less its likely luck. `powers` are the rates' logarithms.
+def spikes(curves: np.ndarray) -> np.ndarray:
+    """How far each curve stood above its valley floor, in the mean over its second half.
 
-    A rate is pulled towards neighbours that do worse, as far as noise could explain the gap. It
-    then pays for its own noise, and for how erratic it and they are from one rate to the next. So a
-    steady rate beside a cliff keeps its lead.
+    A run that jumps up and down may end well by luck. Its curve shows that with no other seed.
     """
-    sound = np.isfinite(merit).all(axis=1)
-    own, root = merit[sound], math.sqrt(merit.shape[1])
-    weights = np.exp(-0.5 * ((powers[sound, None] - powers[sound]) / NEIGHBOURHOOD) ** 2)
-    weights /= weights.sum(axis=1, keepdims=True)
-    gap = weights @ own - own
-    roughness = gap.std(axis=1, ddof=1) / root
-    pull = np.clip(gap.mean(axis=1), 0, 2 * roughness)
-    noise = own.std(axis=1, ddof=1) / (2 * root) + np.clip(
-        weights @ roughness, roughness, 2 * roughness
-    )
-    means = np.full(len(merit), np.inf)
-    means[sound] = own.mean(axis=1) + pull + noise
-    return means
-
-
-def is_settled(merit: np.ndarray, winner: int) -> bool:
-    """Whether no setting could well beat the winner by more than the noise of either."""
-    sound = merit[np.isfinite(merit).all(axis=1)]
-    if not np.isfinite(merit[winner]).all():
-        return True
-    gap = sound - merit[winner]
-    noise = np.minimum(sound.std(axis=1, ddof=1), merit[winner].std(ddof=1))
-    return bool((half_width(gap) - gap.mean(axis=1) <= noise).all())
+    count = curves.shape[-1]
+    if count < 4:
+        return np.zeros(curves.shape[:-1])
+    size = max(1, count // 32)  # of the blocks in which the noise of batches averages out
+    with np.errstate(all="ignore"):
+        means = curves[..., count % size :].reshape(*curves.shape[:-1], -1, size).mean(axis=-1)
+        before, after = np.fmin.accumulate(means, -1), np.fmin.accumulate(means[..., ::-1], -1)
+        excess = (means - np.fmax(before, after[..., ::-1]))[..., means.shape[-1] // 2 :]
+    return np.nan_to_num(excess, nan=0, posinf=0).mean(axis=-1)
 
 
 def steadiest(rates: np.ndarray, means: np.ndarray, best: int, slack: float) -> int:

@@ -5,40 +5,58 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxdescent.results.plot_axes import draw, is_wide, literal, scale_y
-from jaxdescent.results.plot_sweep import draw_rates
-from jaxdescent.results.standings import ComparisonRecord, curve
+from jaxdescent.results.noise import half_width
+from jaxdescent.results.plot_axes import draw, is_wide, literal
+from jaxdescent.results.plot_curves import draw_course
+from jaxdescent.results.plot_rates import along_rates, draw_line, frame_scores
+from jaxdescent.results.standings import ComparisonRecord, every_score
+from jaxdescent.trace.checks import one_of
 
 
 def plot_comparison(
-    comparison: ComparisonRecord, kind: str, ax: Axes | None, label: str | None
+    comparison: ComparisonRecord,
+    kind: str,
+    ax: Axes | None,
+    label: str | None,
+    score: str | None,
+    smooth: int | None,
 ) -> Any:
-    standings = comparison.standings
+    variants, finals, shown = list(comparison.ranks), comparison.finals, score or comparison.select
 
     def named(variant: str) -> str:
         return f"{label}: {variant}" if label else variant
 
     def scores(ax: Axes) -> None:
-        values, errors = np.array([(s.score, s.interval) for s in standings]).T
-        values = np.where(np.isfinite(values), values, np.nan)
-        names = [literal(s.variant) for s in standings]
+        every = {name: every_score(final) for name, final in finals.items()}
+        for own in every.values():
+            one_of("score", shown, own)
+        samples = [every[name][shown] if name in every else np.full(2, np.nan) for name in variants]
+        samples = [np.where(np.isfinite(x), x, np.nan) for x in samples]
+        values, errors = np.array([(x.mean(), half_width(x)) for x in samples]).T
+        names = list(map(literal, variants))
         ax.errorbar(values, names, xerr=errors, fmt="o", capsize=3, label=literal(label))
         ax.yaxis.set_inverted(True)
-        ax.set(xlabel=literal(f"{comparison.select}, with its 95% interval"))
+        ax.set(xlabel=literal(f"{shown}, with its 95% interval"))
         ax.set_xscale("log" if is_wide(values) else "linear")
         ax.grid(axis="y", alpha=0.3)
 
     def curves(ax: Axes) -> None:
-        for name in (s.variant for s in standings if s.variant in comparison.finals):
-            steps, values = curve(comparison.finals[name])
-            ax.plot(steps / steps[-1], values.mean(axis=0), label=literal(named(name)))
-        ax.set(xlabel="share of the budget", ylabel=literal(comparison.select))
-        scale_y(ax)
+        scored = [name for name in variants if name in finals]
+        as_share = len({finals[name].parts[0].history_steps[-1] for name in scored}) > 1
+        for name in scored:
+            draw_course(
+                ax, finals[name], 0, shown, smooth, as_share=as_share, label=literal(named(name))
+            )
+        ax.set_xlabel("share of the budget" if as_share else "step")
+        for name in scored[:1]:
+            frame_scores(ax, finals[name], shown)
 
     def rates(ax: Axes) -> None:
-        for standing in standings:
-            draw_rates(
-                ax, comparison.sweeps[standing.variant], named(standing.variant), marks=False
-            )
+        sweeps = list(map(comparison.along_rates, variants))
+        for name, sweep in zip(variants, sweeps, strict=True):
+            draw_line(ax, sweep, along_rates(sweep), shown, named(name), marks=False)
+        if any(sweep.grid for sweep in sweeps):
+            ax.set_title("each at its winning settings", fontsize="medium")
+        frame_scores(ax, sweeps[0], shown)
 
     return draw({"scores": scores, "curves": curves, "rates": rates}, kind, ax)

@@ -27,7 +27,7 @@ class Reading:
     def __init__(self, sweep: SweepRecord, index: tuple[int, ...], along_rates: bool = True):
         self.sweep, self.order = sweep, np.argsort(sweep.learning_rates, kind="stable")
         self.rates, self.curves = sweep.learning_rates[self.order], Curves(sweep)
-        self.merit, self.dtype = sweep.along_rates(sweep.merit), sweep.outcome.scores.dtype
+        self.merit, self.dtype = sweep.along_rates(sweep.merit), sweep.final_scores.dtype
         self.own_means = self.merit.mean(axis=1)
         self.lowest = self.best = self.order.tolist().index(index[0])
         self.confirmed = self._confirmed()
@@ -63,10 +63,10 @@ class Reading:
         sweep, confirmation = self.sweep, self.sweep.confirmation
         if confirmation is None:
             return {}
-        numbers = sweep.along_rates(np.arange(sweep.merit[..., 0].size).reshape(sweep.shape[:-1]))
+        numbers = sweep.along_rates(sweep.lanes[..., 0] // sweep.shape[-1])
         others = dict(zip(confirmation.settings.tolist(), confirmation.merit, strict=True))
         found = {place: others[n] for place, n in enumerate(numbers.tolist()) if n in others}
-        return {place: np.append(self.merit[place], merit) for place, merit in found.items()}
+        return {n: np.append(self.merit[n], merit) for n, merit in found.items()}
 
     @property
     def made_progress(self) -> bool:

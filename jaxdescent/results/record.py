@@ -12,6 +12,7 @@ import optax
 from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import STATUS_NAMES
 from jaxdescent.runtime.progress import Progress
+from jaxdescent.trace.job import Outcome
 
 # The loss at each row of an array of params.
 Surface = Callable[[Any], Any]
@@ -28,23 +29,45 @@ class Recipe(NamedTuple):
     versions: str
 
 
-class Legend(NamedTuple):
-    """What the arrays of an `Outcome` mean."""
+class Part(NamedTuple):
+    """The runs of one job, which have the same shapes, and what their arrays mean."""
 
     layout: Layout
-    score_names: tuple[str, ...]
+    score_names: tuple[str, ...]  # but for those on the test rows, which follow
     history_steps: np.ndarray
     evaluation_steps: np.ndarray
     made_by: Recipe | None  # None in a file of format version 1
+    outcome: Outcome
+    numbers: np.ndarray  # of its runs, among those of a sweep
+    progress: Progress | None  # for `resume`
     surface: Surface | None = None
 
-    def named(self, scores: chex.Array) -> dict[str, Any]:
+    def evaluated(self, scores: chex.Array) -> dict[str, Any]:
         """The columns of the last axis. An evaluation on held-out rows has no "loss"."""
         names = self.score_names[len(self.score_names) - scores.shape[-1] :]
         return {name: scores[..., column] for column, name in enumerate(names)}
 
+    def results(self, scores: chex.Array) -> dict[str, Any]:
+        """Final scores, as the fields of a `Run`."""
+        count = len(self.score_names)
+        named, test = self.evaluated(scores[..., :count]), scores[..., count:]
+        metrics, has_test = metrics_among(named), test.shape[-1] > 0
+        return {
+            "loss": named["loss"],
+            "validation_loss": named.get("validation_loss"),
+            "metrics": metrics,
+            "test_loss": test[..., 0] if has_test else None,
+            "test_metrics": {name: test[..., n] for n, name in enumerate(metrics, 1) if has_test},
+        }
+
     def mean_losses(self, sums: Any) -> Any:
         return sums / np.diff(self.history_steps, prepend=0).astype(sums.dtype)
+
+
+def on_test_rows(result: Any) -> dict[str, Any]:
+    """The scores of a run or a sweep there, as columns of a table."""
+    scores = {} if result.test_loss is None else {"loss": result.test_loss, **result.test_metrics}
+    return {f"test_{name}": value for name, value in scores.items()}
 
 
 def metrics_among(scores: dict[str, Any]) -> dict[str, Any]:
@@ -57,6 +80,9 @@ class History(NamedTuple):
     `loss[i]` is the mean training loss of the steps from `step[i]` up to `step[i + 1]`, and
     `params` holds the params at each `step`, if they were recorded. The last entry of both is the
     run's result. `validation_loss` and `metrics` were taken at `evaluation_step`.
+
+    In a sweep's, every array has the sweep's axes in front. After a run's last entry, its steps
+    stand still and its figures are NaN.
     """
 
     step: chex.Array
@@ -94,6 +120,8 @@ class RunRecord:
     loss: Any
     validation_loss: Any
     metrics: dict[str, Any]
+    test_loss: Any
+    test_metrics: dict[str, Any]
     status: Any
     steps: Any
     learning_rate: Any  # None if the optimizer came built
@@ -105,6 +133,7 @@ class RunRecord:
     engine_reason: str
     made_by: Recipe | None
     surface: Surface | None  # for plots
+    fold: int | None = None
     fault: str = ""  # why no rate would have helped
     progress: tuple[Progress, ...] = ()  # for `resume`. No part of the pytree, so JAX drops it
 

@@ -13,21 +13,15 @@ from jaxdescent.core.keys import key_impl
 from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import Status
 from jaxdescent.results import saving
-from jaxdescent.results.record import (
-    History,
-    Legend,
-    RunRecord,
-    StatusCode,
-    metrics_among,
-    to_device,
-)
+from jaxdescent.results.export import Tabular
+from jaxdescent.results.histories import history_from, history_of
+from jaxdescent.results.record import Part, RunRecord, StatusCode, on_test_rows, to_device
 from jaxdescent.results.tables import Table, sentence
 from jaxdescent.runtime.progress import Progress
-from jaxdescent.trace.job import Outcome
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Run(RunRecord):
+class Run(RunRecord, Tabular):
     """`loss` is the objective over all the data at `params`, and infinite if the run diverged."""
 
     def _table(self) -> Table:
@@ -35,7 +29,7 @@ class Run(RunRecord):
         scores = {"loss": self.loss, "validation_loss": self.validation_loss}
         shown = {
             k: v
-            for k, v in (facts | self.settings | scores | self.metrics).items()
+            for k, v in (facts | self.settings | scores | self.metrics | on_test_rows(self)).items()
             if v is not None
         }
         notes = []
@@ -44,12 +38,6 @@ class Run(RunRecord):
         elif isinstance(self.status, str) and self.status == "diverged":
             notes = ["The run diverged. Try a smaller learning rate, or let jd.tune find one."]
         return Table("Run", list(shown), [list(shown.values())], notes)
-
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
 
     def to_dataframe(self) -> Any:
         """The history, with a row for each step that has a loss or an evaluation."""
@@ -76,7 +64,7 @@ class Run(RunRecord):
         saving.save(saving.described_run(self), path)
 
 
-_STATIC = ["seed", "engine", "engine_reason", "made_by", "surface", "fault"]
+_STATIC = ["seed", "fold", "engine", "engine_reason", "made_by", "surface", "fault"]
 _ARRAYS = [field.name for field in fields(Run) if field.name not in (*_STATIC, "progress")]
 jax.tree_util.register_dataclass(Run, _ARRAYS, _STATIC, drop_fields=["progress"])
 
@@ -85,71 +73,43 @@ def filled(slots: Any, leaves: Any) -> Any:
     return jax.tree.map(lambda slot: slot.fill([], leaves), slots)
 
 
-def opt_state_of(progress: Progress, lane: int) -> Any:
+def _opt_state_of(progress: Progress, lane: int) -> Any:
     for row in np.flatnonzero(progress.paused.lanes == lane):
         state = filled(progress.opt_state, [leaf[row, ...] for leaf in progress.paused.state])
         return jax.tree.map(lambda x: x if key_impl(x) else to_device(np.array(x)), state)
     return None
 
 
-def _history(legend: Legend, step: Any, loss: Any, params: Any, evaluations: Any) -> History:
-    scores = legend.named(evaluations)
-    evaluated = legend.evaluation_steps[: len(evaluations)]
-    return History(
-        step, loss, params, evaluated, scores.get("validation_loss"), metrics_among(scores)
-    )
-
-
-def _run(legend: Legend, kept: Any, scores: dict[str, Any], **rest: Any) -> Run:
-    params, state = legend.layout.rebuild(*kept) if kept else (None, None)
-    return Run(
-        params,
-        state,
-        scores["loss"],
-        scores.get("validation_loss"),
-        metrics_among(scores),
-        made_by=legend.made_by,
-        surface=legend.surface,
-        **rest,
-    )
+def _run(part: Part, kept: Any, **rest: Any) -> Run:
+    params, state = part.layout.rebuild(*kept) if kept else (None, None)
+    return Run(params, state, made_by=part.made_by, surface=part.surface, **rest)
 
 
 def run_of(
-    legend: Legend,
-    outcome: Outcome,
-    lane: int,
-    rate: chex.Numeric | None,
-    settings: dict[str, Any],
-    **about: Any,
+    part: Part, lane: int, rate: chex.Numeric | None, settings: dict[str, Any], **about: Any
 ) -> Run:
-    steps, scores = int(outcome.steps[lane]), outcome.scores[lane]
+    outcome = part.outcome
     row = np.searchsorted(outcome.kept_lanes, lane)
     held = row < len(outcome.kept_lanes) and outcome.kept_lanes[row] == lane
     kept = jax.tree.map(lambda leaf: np.array(leaf[row]), outcome.kept) if held else None
-
-    # A slot in which the run stopped also holds losses from after the stop, so it is left out.
-    complete = int(np.searchsorted(legend.history_steps, steps, "right"))
-    losses = legend.mean_losses(outcome.losses[lane])[:complete]
-    if steps and not complete:
-        losses = outcome.start_scores[lane, :1]
-    step = np.append(np.append(0, legend.history_steps)[: len(losses)], steps)
-    path = None
-    if outcome.path and kept:
-        pairs = zip(outcome.path, kept[0], strict=True)
-        stacked = [np.concatenate([past[lane, : len(losses)], [last]]) for past, last in pairs]
-        path = legend.layout.rebuild(stacked, kept[1])[0]
-    evaluations = outcome.evaluations[
-        lane, : np.searchsorted(legend.evaluation_steps, steps, "right")
-    ]
+    results = part.results(outcome.scores[lane])
     return _run(
-        legend,
-        kept and _on_device(legend.layout, *kept),
-        {name: float(value) for name, value in legend.named(scores).items()},
+        part,
+        kept and _on_device(part.layout, *kept),
+        **{
+            field: {k: float(v) for k, v in x.items()}
+            if isinstance(x, dict)
+            else None
+            if x is None
+            else float(x)
+            for field, x in results.items()
+        },
         status=Status(outcome.status[lane]).name.lower(),
-        steps=steps,
+        steps=int(outcome.steps[lane]),
         learning_rate=None if rate is None else float(rate),
-        history=_history(legend, step, np.append(losses, scores[0]), path, evaluations.copy()),
+        history=history_of(part, lane, kept),
         settings=settings,
+        opt_state=part.progress and _opt_state_of(part.progress, lane),
         **about,
     )
 
@@ -161,24 +121,24 @@ def _on_device(layout: Layout, params: Any, state: Any) -> Any:
     return jax.tree.map(to_device, (narrowed, state))
 
 
-def traced_run(legend: Legend, outcome: Outcome, rate: chex.Numeric | None, opt_state: Any) -> Run:
+def traced_run(part: Part, rate: chex.Numeric | None, opt_state: Any) -> Run:
     """Under a transformation shapes are fixed, so the history is NaN after the run has stopped."""
-    step = np.append(0, legend.history_steps)
-    losses = jnp.append(legend.mean_losses(outcome.losses), jnp.nan)
+    outcome, step = part.outcome, np.append(0, part.history_steps)
+    losses = jnp.append(part.mean_losses(outcome.losses), jnp.nan)
     losses = jnp.where(np.append(step[1:], step[-1] + 1) <= outcome.steps, losses, jnp.nan)
     losses = jnp.where(step == outcome.steps, outcome.scores[0], losses)
     evaluations = jnp.where(
-        (legend.evaluation_steps <= outcome.steps)[:, None], outcome.evaluations, jnp.nan
+        (part.evaluation_steps <= outcome.steps)[:, None], outcome.evaluations, jnp.nan
     )
-    path = legend.layout.rebuild(outcome.path, outcome.kept[1])[0] if outcome.path else None
+    path = part.layout.rebuild(outcome.path, outcome.kept[1])[0] if outcome.path else None
     return _run(
-        legend,
+        part,
         outcome.kept,
-        legend.named(outcome.scores),
+        **part.results(outcome.scores),
         status=StatusCode(outcome.status),
         steps=outcome.steps,
         learning_rate=rate,
-        history=_history(legend, step, losses, path, evaluations),
+        history=history_from(part, (step, part.evaluation_steps), losses, path, evaluations),
         settings={},
         opt_state=opt_state,
         seed=None,

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxdescent.results.codec import Encoder
+from jaxdescent.results.record import Part
 from jaxdescent.runtime import archive
+from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.frameworks import unpack
 
 # These lists are the format: a change to them needs a new version, and a migration.
@@ -13,6 +15,9 @@ RUN = [
     "loss",
     "validation_loss",
     "metrics",
+    "test_loss",
+    "test_metrics",
+    "fold",
     "status",
     "steps",
     "learning_rate",
@@ -27,6 +32,7 @@ SWEEP = [
     "learning_rates",
     "grid",
     "seeds",
+    "folds",
     "engine",
     "engine_reason",
     "seconds",
@@ -37,19 +43,9 @@ SWEEP = [
     "fault",
     "trials",
 ]
+COMPARED = ["sweeps", "scans", "finals"]
 _HISTORY = ["step", "loss", "evaluation_step", "validation_loss", "metrics"]
-_LEGEND = ["score_names", "history_steps", "evaluation_steps"]
-_OUTCOME = [
-    "status",
-    "steps",
-    "scores",
-    "start_scores",
-    "losses",
-    "evaluations",
-    "path",
-    "kept",
-    "kept_lanes",
-]
+PART = ["score_names", "history_steps", "evaluation_steps", "numbers"]
 
 
 def _fields(source: Any, names: list[str]) -> dict[str, Any]:
@@ -64,12 +60,20 @@ def _as_dict(fields: Any) -> dict[str, Any] | None:
     return None if fields is None else fields._asdict()
 
 
-def _described_progress(result: Any) -> list[dict[str, Any]]:
-    parts = [progress._asdict() for progress in result.progress]
-    return [
-        part | {"paused": list(part["paused"]), "outcome": _as_dict(part["outcome"])}
-        for part in parts
-    ]
+def _described_progress(progress: Progress) -> dict[str, Any]:
+    parts = {"paused": list(progress.paused), "outcome": progress.outcome._asdict()}
+    return progress._asdict() | parts
+
+
+def _described_part(part: Part) -> dict[str, Any]:
+    leaves = [slot.value if slot.role == "constant" else slot for slot in part.layout.slots]
+    return {
+        **_fields(part, PART),
+        "made_by": _as_dict(part.made_by),
+        "progress": part.progress and _described_progress(part.progress),
+        "outcome": part.outcome._asdict(),
+        "model": part.layout.tree.unflatten(leaves),
+    }
 
 
 def described_run(run: Any) -> dict[str, Any]:
@@ -77,7 +81,7 @@ def described_run(run: Any) -> dict[str, Any]:
         "kind": "run",
         **_fields(run, RUN),
         "made_by": _as_dict(run.made_by),
-        "progress": _described_progress(run),
+        "progress": list(map(_described_progress, run.progress)),
         "history": _fields(run.history, _HISTORY),
         "model": _parts(run.params, run.state),
         "path": _parts(run.history.params, None),
@@ -85,27 +89,23 @@ def described_run(run: Any) -> dict[str, Any]:
 
 
 def described_sweep(sweep: Any) -> dict[str, Any]:
-    layout = sweep.legend.layout
-    leaves = [slot.value if slot.role == "constant" else slot for slot in layout.slots]
     return {
         "kind": "sweep",
         **_fields(sweep, SWEEP),
-        "made_by": _as_dict(sweep.made_by),
-        "progress": _described_progress(sweep),
-        "legend": _fields(sweep.legend, _LEGEND),
-        "outcome": _fields(sweep.outcome, _OUTCOME),
+        "parts": list(map(_described_part, sweep.parts)),
         "ranking": list(sweep.ranking),
         "confirmation": _as_dict(sweep.confirmation),
         "stability_limit": sweep.stability_limit(),
-        "model": layout.tree.unflatten(leaves),
     }
 
 
 def described_comparison(comparison: Any) -> dict[str, Any]:
     return {
         "kind": "comparison",
-        "sweeps": {name: described_sweep(sweep) for name, sweep in comparison.sweeps.items()},
-        "finals": {name: described_sweep(sweep) for name, sweep in comparison.finals.items()},
+        **{
+            field: {name: described_sweep(sweep) for name, sweep in sweeps.items()}
+            for field, sweeps in _fields(comparison, COMPARED).items()
+        },
         **_fields(comparison, ["step_seconds", "asked_target"]),
     }
 

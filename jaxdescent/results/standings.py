@@ -1,13 +1,14 @@
 """What a comparison holds, and how its variants rank."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from jaxdescent.results.noise import half_width, negligible
+from jaxdescent.results.record import on_test_rows
 from jaxdescent.results.sweep import Sweep
 
 
@@ -22,7 +23,8 @@ class Standing(NamedTuple):
     steps_to_target: float  # the median over the fresh seeds
     seconds_to_target: float  # in a single run, without compiling
     decades: float  # of rates that reached the target: the fewer, the more sensitive
-    settings: dict[str, Any]  # its best values on the grid
+    settings: dict[str, Any]  # its other winning values
+    scores: dict[str, float]  # the mean of every loss and metric, on the test rows too
 
 
 def _p_value(first: np.ndarray, second: np.ndarray, slack: float) -> float:
@@ -46,19 +48,26 @@ def _not_beaten(p_values: dict[str, float]) -> set[str]:
 
 def curve(final: Sweep) -> tuple[np.ndarray, np.ndarray]:
     """The steps, and each seed's selected score at each, from the start on."""
-    legend, outcome = final.legend, final.outcome
-    later = legend.named(outcome.evaluations)[final.select]
-    later = np.where(
-        legend.evaluation_steps <= outcome.steps[:, None],
-        later,
-        outcome.scores[:, [final.ranking.column]],
-    )
-    start = outcome.start_scores[:, [final.ranking.column]]
-    return np.append(0, legend.evaluation_steps), np.concatenate([start, later], axis=1)
+    part, column = final.parts[0], final.ranking.column
+    outcome = part.outcome
+    steps, later = part.evaluation_steps, part.evaluated(outcome.evaluations).get(final.select)
+    if later is None:  # the evaluations were on held-out rows
+        steps, later = part.history_steps, part.mean_losses(outcome.losses)
+    later = np.where(steps <= outcome.steps[:, None], later, outcome.scores[:, [column]])
+    curves = np.concatenate([outcome.start_scores[:, [column]], later], axis=1)
+    return np.append(0, steps), curves.reshape(len(final.seeds), -1, curves.shape[-1]).mean(axis=1)
+
+
+def every_score(final: Sweep) -> dict[str, np.ndarray]:
+    """On each seed."""
+    return {
+        name: final.over_folds(x).ravel()
+        for name, x in (final.scores | on_test_rows(final)).items()
+    }
 
 
 def _decades_within(tuned: Sweep, bar: float) -> float:
-    powers, means = np.log10(tuned.learning_rates), tuned.along_rates(tuned.merit).mean(axis=1)
+    powers, means = np.log10(tuned.learning_rates), tuned.along_rates(tuned.means)
     total = 0.0
     for width, ends in zip(np.diff(powers), np.column_stack([means[:-1], means[1:]]), strict=True):
         low, high = sorted(ends)
@@ -75,6 +84,12 @@ class ComparisonRecord:
     finals: dict[str, Sweep]  # its best rate on the fresh seeds, if it has one
     step_seconds: dict[str, float]
     asked_target: float | None
+    scans: dict[str, Sweep] = field(
+        default_factory=dict
+    )  # with a space: each winner at other rates
+
+    def along_rates(self, name: str) -> Sweep:
+        return self.scans.get(name, self.sweeps[name])
 
     def _merit(self, name: str) -> np.ndarray:
         return self.finals[name].merit.reshape(-1) if name in self.finals else np.array([np.inf])
@@ -85,8 +100,8 @@ class ComparisonRecord:
 
     def gain(self, name: str) -> float:
         """From the start to the mean score, on the fresh seeds."""
-        outcome, ranking = self.finals[name].outcome, self.finals[name].ranking
-        start = ranking.sign * outcome.start_scores[:, ranking.column].mean(dtype=float)
+        starts, ranking = self.finals[name].start_scores, self.finals[name].ranking
+        start = ranking.sign * starts[..., ranking.column].mean(dtype=float)
         return float(start - self._merit(name).mean())
 
     def _slack(self, leader: str, rival: str) -> float:
@@ -122,7 +137,7 @@ class ComparisonRecord:
 
     def _standing(self, name: str, rank: int, target: float) -> Standing:
         if name not in self.finals:
-            return Standing(name, rank, *[math.nan] * 6, {})  # type: ignore[arg-type, call-arg]
+            return Standing(name, rank, *[math.nan] * 6, {}, {})  # type: ignore[arg-type, call-arg]
         final = self.finals[name]
         sign, merit, (steps, scores) = final.ranking.sign, self._merit(name), curve(final)
         reached = sign * scores <= sign * target
@@ -136,8 +151,9 @@ class ComparisonRecord:
             float(half_width(merit)) if np.isfinite(merit).all() else math.nan,
             needed,
             needed * self.step_seconds[name],
-            _decades_within(self.sweeps[name], sign * target),
+            _decades_within(self.along_rates(name), sign * target),
             final.best_settings,
+            {score: float(x.mean(dtype=float)) for score, x in every_score(final).items()},
         )
 
     @property

@@ -1,6 +1,7 @@
 """The result of a sweep."""
 
 import os
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,16 +10,25 @@ import numpy as np
 
 from jaxdescent.core.state import STATUS_NAMES
 from jaxdescent.results import saving
+from jaxdescent.results.export import Tabular
+from jaxdescent.results.record import on_test_rows
 from jaxdescent.results.run import Run
 from jaxdescent.results.runs import SweepRecord
-from jaxdescent.results.tables import Table, digits_to_show, shown
+from jaxdescent.results.tables import Table, digits_to_show, in_full, shown
 from jaxdescent.results.verdict import Verdict, judge
 
 _SHOWN_RATES = 9
 
 
+def _as_key(value: Any) -> Hashable:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | dict):
+        return tuple(map(_as_key, value.items() if isinstance(value, dict) else value))
+    return value if isinstance(value, Hashable) else repr(value)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep(SweepRecord):
+class Sweep(SweepRecord, Tabular):
     """Its arrays are shaped `(rates, *grid axes, seeds)`, or `(trials, seeds)`.
 
     `sweep[i, s]` is one `Run`.
@@ -37,7 +47,18 @@ class Sweep(SweepRecord):
         if best.learning_rate == self.verdict.best_rate:
             return best
         setting = (self.learning_rates.tolist().index(self.verdict.best_rate), *index[1:-1])
-        return self[(*setting, int(np.argmin(self.merit[setting])))]
+        return self[self.index_of(np.ravel_multi_index(setting, self.shape[:-1]))]
+
+    def best_by(self, name: str) -> dict[Any, Run]:
+        """The best run for each value of a setting, at its own best other settings.
+
+        A value at which no setting can win is left out. One that is a list becomes a tuple.
+        """
+        return {
+            value if isinstance(value, Hashable) else _as_key(value): self[self.index_of(setting)]
+            for value, setting in self.best_along(name)
+            if setting is not None
+        }
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -49,18 +70,21 @@ class Sweep(SweepRecord):
         return ", ".join(word if len(codes) == 1 else f"{count} {word}" for word, count in pairs)
 
     def _mean(self, scores: np.ndarray) -> str:
-        mean, starts = scores.mean(dtype=float), self.outcome.start_scores[:, self.ranking.column]
-        gain = self.ranking.sign * starts[0] - self.merit.min()
+        mean, starts = scores.mean(dtype=float), self.start_scores[..., self.ranking.column]
+        gain = self.ranking.sign * starts.flat[0] - self.merit.min()
         return "-" if np.isnan(mean) else f"{mean:.{digits_to_show(self.merit.min(), gain)}g}"
 
     def _title(self, *axes: str) -> str:
         seeds = [f"{len(self.seeds)} seeds"] if len(self.seeds) > 1 else []
-        return f"Sweep of {' x '.join([*axes, *seeds])}, on the {self.engine} engine"
+        folds = [f"{self.folds} folds"] if self.folds else []
+        return f"Sweep of {' x '.join([*axes, *seeds, *folds])}, on the {self.engine} engine"
 
     def _best_trials(self) -> Table:
-        status, rows = self.outcome.status.reshape(self.shape), []
-        for row in np.argsort(self.merit.mean(axis=1), kind="stable")[:_SHOWN_RATES].tolist():
-            settings = [self.learning_rates[row], *(values[row] for values in self.trials.values())]
+        status, rows, order = self.codes, [], np.argsort(self.means, kind="stable").tolist()
+        for row in list(dict.fromkeys([*(self.best_index or ())[:1], *order[:_SHOWN_RATES]]))[
+            :_SHOWN_RATES
+        ]:
+            settings = map(in_full, self.settings_of(row).values())
             means = (self._mean(values[row]) for values in self.scores.values())
             rows.append([row, *settings, *means, self._statuses(status[row])])
         title = f"{self._title(f'{len(self)} trials')}; the best first"
@@ -82,7 +106,7 @@ class Sweep(SweepRecord):
             marks = {lowest: "lone dip" if "lone_dip" in verdict.flags else "", advised: "best"}
         spread = np.linspace(0, len(self) - 1, min(len(self), _SHOWN_RATES)).round().astype(int)
         scores = [self.along_rates(values) for values in self.scores.values()]
-        status = self.along_rates(self.outcome.status.reshape(self.shape))
+        status = self.along_rates(self.codes)
         rows = []
         for place in sorted({*spread.tolist(), *marks}):
             means = [self._mean(values[place]) for values in scores]
@@ -102,36 +126,44 @@ class Sweep(SweepRecord):
             title += f"; shown at {', '.join(values)}"
         return Table(title, ["", "rate", *self.scores, "status"], rows, verdict.lines())
 
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
-
     def to_dataframe(self) -> Any:
         """A row for each run."""
         import pandas as pd
 
         axes: dict[str, Any] = {"learning_rate": self.learning_rates, **self.trials, **self.grid}
-        axes["seed"] = self.seeds
-        rows, *others = np.indices(self.shape).reshape(len(self.shape), -1)
+        repeats = {"seed": self.seeds} | ({"fold": range(self.folds)} if self.folds else {})
+        shape = (*self.shape[:-1], *map(len, repeats.values()))
+        rows, *others = np.indices(shape).reshape(len(shape), -1)
         places = [rows] * (1 + len(self.trials)) + others
         columns = [
-            pd.Series(list(v)).to_numpy()[p] for v, p in zip(axes.values(), places, strict=True)
+            pd.Series(list(v), dtype=object if any(x is None for x in v) else None).to_numpy()[p]
+            for v, p in zip([*axes.values(), *repeats.values()], places, strict=True)
         ]
-        results = {"status": self.status, "steps": self.steps, **self.scores}
+        results = {"status": self.status, "steps": self.steps, **self.scores, **on_test_rows(self)}
         columns += [values.reshape(-1) for values in results.values()]
-        return pd.DataFrame(dict(enumerate(columns))).set_axis([*axes, *results], axis=1)
+        return pd.DataFrame(dict(enumerate(columns))).set_axis([*axes, *repeats, *results], axis=1)
 
     def plot(
-        self, kind: str = "rates", *, ax: Any = None, label: str | None = None, f: Any = None
+        self,
+        kind: str = "rates",
+        *,
+        ax: Any = None,
+        label: str | None = None,
+        by: str | None = None,
+        score: str | None = None,
+        smooth: int | None = None,
+        f: Any = None,
     ) -> Any:
-        """Draw the final score against "rates", the loss "curves", a "heatmap" over the rates and
-        the first axis of the grid, or each "path" of one or two recorded params over `f(params)`.
+        """Draw the final score against "rates" or against all the "settings", a "heatmap", the
+        "curves" of training, or each "path" of one or two recorded params over `f(params)`.
+
+        `by` names the setting that gets a line for each value, or the heatmap's second axis.
+        `score` names the loss or metric to show. A curve is the mean over `smooth` entries of the
+        history; 1 shows it as it is.
         """
         from jaxdescent.results.plot_sweep import plot_sweep  # matplotlib is optional
 
-        return plot_sweep(self, kind, ax, label, f)
+        return plot_sweep(self, kind, ax, label, by, score, smooth, f)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the sweep to one file, which `jd.load` reads."""

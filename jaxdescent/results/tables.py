@@ -6,11 +6,27 @@ from typing import Any, NamedTuple
 import numpy as np
 from tabulate import tabulate
 
+_MARKDOWN = str.maketrans({c: f"\\{c}" for c in "\\`*_[]<>|~$&"} | {"\n": " ", "\r": " "})
+_LATEX = str.maketrans(
+    {c: f"\\{c}" for c in "&%$#_{}"}
+    | {c: f"{{{c}}}" for c in "[]*"}  # at the start of a row, they would belong to the line break
+    | {c: f"${c}$" for c in "<>|"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"±": r"$\pm$", "\n": " ", "\r": " "}
+)
+
 
 def shown(value: Any) -> str:
     if isinstance(value, float | np.floating):
         return "-" if np.isnan(value) else f"{value:.4g}"
     return "-" if value is None else getattr(value, "__name__", str(value))
+
+
+def in_full(value: Any) -> str:
+    """A setting as one would type it to get the same run."""
+    if isinstance(value, float | np.floating):
+        return "-" if np.isnan(value) else f"{value:.8g}"
+    return "None" if value is None else shown(value)
 
 
 def digits_to_show(value: float, difference: float) -> int:
@@ -30,9 +46,17 @@ class Table(NamedTuple):
     rows: list[list[Any]]
     notes: list[str]
 
-    def _body(self, style: str) -> str:
-        cells = [[shown(value) for value in row] for row in self.rows]
-        return str(tabulate(cells, self.headers, style, disable_numparse=True, stralign="right"))
+    def _body(self, style: str, escapes: dict[int, str] | None = None) -> str:
+        headers, *cells = (
+            [shown(x).translate(escapes or {}) for x in row] for row in (self.headers, *self.rows)
+        )
+        return str(tabulate(cells, headers, style, disable_numparse=True, stralign="right"))
+
+    def markdown(self) -> str:
+        return self._body("pipe", _MARKDOWN) + "\n"
+
+    def latex(self) -> str:
+        return self._body("latex_raw", _LATEX) + "\n"
 
     def text(self) -> str:
         return "\n".join([self.title, self._body("simple"), *self.notes])

@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxdescent.core.state import Status
 from jaxdescent.results import advice
+from jaxdescent.results.influence import Influence, influences
 from jaxdescent.results.reading import Reading, stretches
 from jaxdescent.results.runs import SweepRecord
-from jaxdescent.results.tables import shown
+from jaxdescent.results.tables import in_full, shown
 
 _PRINTED = ("too slow", "stuck", "overfits", "erratic", "oscillating", "too high")
 
@@ -23,6 +24,7 @@ class Verdict:
     near_best: tuple[float, float] | None  # the rates within seed noise of it; None for one seed
     diverges_from: float | None  # the lowest rate above the best at which a seed diverged
     regimes: tuple[str, ...]  # for each rate, in the caller's order
+    matters: dict[str, bool | None]  # for each other setting; None if the runs cannot tell
     advice: str
     findings: tuple[str, ...] = field(repr=False)
     _limit: Callable[[], float] = field(repr=False, compare=False)
@@ -62,7 +64,18 @@ def _score(reading: Reading) -> str:
     sweep, seeds = reading.sweep, len(reading.samples)
     noise = f" ± {reading.noise:.2g} (95%, {seeds} seeds)" if seeds > 1 and sweep.is_random else ""
     mean = sweep.ranking.sign * reading.means[reading.best]
-    return f"{sweep.select} {mean:.{reading.digits}g}{noise}"
+    folds = f" in the mean over {sweep.folds} folds" * bool(sweep.folds)
+    return f"{sweep.select} {mean:.{reading.digits}g}{noise}{folds}"
+
+
+def _of_the_settings(reading: Reading, found: dict[str, Influence]) -> Iterator[str]:
+    for influence in found.values():
+        yield from influence.findings
+    sweep = reading.sweep
+    if sweep.test_loss is not None and reading.made_progress:
+        scores = {"loss": sweep.test_loss, **sweep.test_metrics}
+        means = (f"{n} {sweep.along_rates(x)[reading.best].mean():.4g}" for n, x in scores.items())
+        yield f"On held-out test rows, which chose nothing: {', '.join(means)}."
 
 
 def _cannot_rank(name: str) -> str:
@@ -71,6 +84,13 @@ def _cannot_rank(name: str) -> str:
 
 def _near_best(reading: Reading) -> np.ndarray:
     return reading.rates[reading.around_best(reading.within(0))]
+
+
+def _finalists(reading: Reading) -> Iterator[str]:
+    if reading.confirmed and (confirmation := reading.sweep.confirmation):
+        count, others = len(confirmation.settings), len(confirmation.seeds)
+        who = "It" if count == 1 else f"{count} finalists"
+        yield f"{who} ran on {others} more seeds before it was chosen, so that is a little rosy."
 
 
 def _headline(reading: Reading) -> list[str]:
@@ -102,11 +122,7 @@ def _headline(reading: Reading) -> list[str]:
             f"{rates[reading.lowest]:.3g} reached {sign * reading.means[reading.lowest]:.4g}, but "
             "is a lone dip: the rates beside it do worse."
         ]
-    if reading.confirmed and sweep.confirmation:
-        count, others = len(sweep.confirmation.settings), len(sweep.confirmation.seeds)
-        lines += [
-            f"{count} finalists ran on {others} more seeds to choose it, so that is a little rosy."
-        ]
+    lines += _finalists(reading)
     if is_noisy:
         near = _near_best(reading)
         lines += [f"Within seed noise of it: {_span(near)}."] * (len(near) > 1)
@@ -126,11 +142,12 @@ def _unranked(sweep: SweepRecord) -> Iterator[str]:
         yield _cannot_rank(name) + listed
 
 
-def _flags(reading: Reading) -> set[str]:
+def _flags(reading: Reading, found: dict[str, Influence]) -> set[str]:
     sweep, best = reading.sweep, reading.best
     raised = {
         "no_progress": not reading.made_progress,
-        "edge": reading.rates[best] in reading.rates[[0, -1]] or any(advice.edges(reading)),
+        "edge": reading.rates[best] in reading.rates[[0, -1]]
+        or any(x.edge for x in found.values()),
         "cliff": reading.is_at_a_cliff(),
         "lone_dip": reading.is_dip,
         "short_budget": reading.made_progress and advice.late_fall(reading) > 0.1,
@@ -148,42 +165,56 @@ def _mark_stopped(words: np.ndarray, status: np.ndarray) -> None:
 def _judge_trials(sweep: SweepRecord, flags: set[str]) -> Verdict:
     """Trials differ in several ways at once, so nothing is said of the rate alone."""
     words = np.full(len(sweep), "worse", object)
-    best_rate, findings, steps = None, [], advice.without_a_winner(sweep)
+    best_rate, findings, steps, found = None, [], advice.without_a_winner(sweep), {}
     if sweep.best_index is not None:
         with np.errstate(all="ignore"):
             reading = Reading(sweep, sweep.best_index, along_rates=False)
+            found = influences(reading)
         words[reading.order[reading.within(reading.slack)]] = "good"
         row, count = sweep.best_index[0], int((words == "good").sum())
         best_rate, columns = float(sweep.learning_rates[row]), sweep.trials.items()
-        settings = "".join(f", {name}={shown(values[row])}" for name, values in columns)
+        settings = "".join(f", {name}={in_full(values[row])}" for name, values in columns)
         opening = "Lowest loss" if sweep.unranked else "Best"
         findings = [
             f"{opening}: trial {row} (rate {best_rate:.3g}{settings}), with {_score(reading)}."
         ]
         findings += [f"{count - 1} of the other trials did as well."] * (count > 1)
-        findings += [_cannot_rank(name) for name in sweep.unranked]
+        findings += [
+            *_finalists(reading),
+            *map(_cannot_rank, sweep.unranked),
+            *_of_the_settings(reading, found),
+        ]
         flags |= {"unranked"} if sweep.unranked else set()
         if not reading.made_progress:
             flags.add("no_progress")
-        steps = advice.after_trials(reading, flags)
+        steps = advice.after_trials(reading, flags, found)
     else:
         flags.add("no_progress")
-    _mark_stopped(words, sweep.outcome.status.reshape(sweep.shape))
-    limit = sweep.stability_limit
+    _mark_stopped(words, sweep.codes)
+    limit, matters = sweep.stability_limit, {name: x.matters for name, x in found.items()}
     return Verdict(
-        frozenset(flags), best_rate, None, None, tuple(words), steps, tuple(findings), limit, None
+        frozenset(flags),
+        best_rate,
+        None,
+        None,
+        tuple(words),
+        matters,
+        steps,
+        tuple(findings),
+        limit,
+        None,
     )
 
 
 def judge(sweep: SweepRecord) -> Verdict:
     order = np.argsort(sweep.learning_rates, kind="stable")
     rates = sweep.learning_rates[order]
-    status = sweep.along_rates(sweep.outcome.status.reshape(sweep.shape))
+    status = sweep.along_rates(sweep.codes)
     failing = rates[(status == Status.DIVERGED).any(axis=1)]
     flags = {"training_loss"} if sweep.has_data and sweep.validation_loss is None else set()
     if sweep.trials:
         return _judge_trials(sweep, flags)
-    best_rate, near, explained, findings = None, None, None, []
+    best_rate, near, explained, findings, found = None, None, None, [], {}
     if sweep.best_index is None:
         words, next_steps = np.full(len(rates), "too high", object), advice.without_a_winner(sweep)
         flags.add("no_progress")
@@ -191,8 +222,10 @@ def judge(sweep: SweepRecord) -> Verdict:
         with np.errstate(all="ignore"):
             reading = Reading(sweep, sweep.best_index)
             words, findings = reading.words(), _headline(reading)
-            flags |= _flags(reading)
-            next_steps = advice.next_steps(reading, flags)
+            found = influences(reading)
+            findings += _of_the_settings(reading, found)
+            flags |= _flags(reading, found)
+            next_steps = advice.next_steps(reading, flags, found)
         best_rate = float(rates[reading.best])
         if len(reading.samples) > 1:
             around = _near_best(reading)
@@ -211,6 +244,7 @@ def judge(sweep: SweepRecord) -> Verdict:
         near,
         float(above[0]) if len(above) else None,
         tuple(words[np.argsort(order)]),
+        {name: influence.matters for name, influence in found.items()},
         next_steps,
         tuple(findings),
         sweep.stability_limit,

@@ -8,6 +8,8 @@ import dataclasses
 import math
 import os
 
+import numpy as np
+
 from jaxdescent.backends.base import Engine
 from jaxdescent.backends.cpu import CpuEngine, this_processor
 from jaxdescent.backends.gpu import GpuEngine, card_of
@@ -18,13 +20,14 @@ from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.machine import Machine
 from jaxdescent.runtime.sizes import (
     batch_bytes,
+    gathered_bytes,
     is_worth_prefetching,
     lane_bytes,
-    nbytes,
     pooled_lanes,
     step_cost,
     working_bytes,
 )
+from jaxdescent.trace.footprint import streams
 from jaxdescent.trace.job import Job
 
 XLA_TILE_SECONDS = 2e-3  # of one step: a CPU tile any wider is no faster for each lane
@@ -45,16 +48,15 @@ COMMAND_BUFFERS = (
     ("xla_disable_hlo_passes", "dynamic-slice-annotator"),  # a graph cannot hold its copies
     ("xla_gpu_graph_min_graph_size", 1),
 )
-# `benchmarks.gpu` times the alternatives to these two.
 FUSED_ON_GPU = False  # whether "auto" may choose it there
-GPU_TILE_BYTES = 2**62
+GPU_TILE_BYTES = 2**62  # `benchmarks.gpu` also times a tile that fits the L2 cache
 LAUNCH_SECONDS = 1e-6  # for each operation of a step on a GPU
 
 
 def _even_width(job: Job, widest: int, workers: int, unit: int = 1) -> int:
     """In `unit`s of lanes: the width, at most `widest`, that gives each worker as many tiles."""
     units = ceil_div(pooled_lanes(job), unit)
-    turn = workers // math.gcd(workers, job.lanes // pooled_lanes(job))
+    turn = workers // math.gcd(workers, job.groups)
     return ceil_div(units, ceil_div(ceil_div(units, max(1, widest)), turn) * turn)
 
 
@@ -64,7 +66,7 @@ def _lanes_that_fit(job: Job, machine: Machine) -> int:
 
 
 def _job_seconds(job: Job, engine: Engine, machine: Machine) -> float:
-    tiles = ceil_div(pooled_lanes(job), engine.width) * (job.lanes // pooled_lanes(job))
+    tiles = ceil_div(pooled_lanes(job), engine.width) * job.groups
     turns = ceil_div(tiles, machine.cores if machine.is_cpu else 1)
     return turns * engine.width * engine.lane_seconds * job.timeline.steps + tiles * TILE_SECONDS
 
@@ -76,7 +78,8 @@ def _narrowness(job: Job) -> float:
 
 def _drops_lanes(job: Job) -> bool:
     """Stopped lanes save time only as whole tiles, so such a job wants several."""
-    return bool(job.timeline.rungs) or not job.program.tol is job.program.patience is None
+    can_stop = job.program.tol is not None or job.program.patience is not None
+    return can_stop or bool(job.timeline.rungs)
 
 
 def xla_engine(job: Job, machine: Machine) -> XlaEngine:
@@ -97,7 +100,7 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
         if _drops_lanes(job):  # a tile that is wide enough to hide its launches
             widest = min(widest, math.ceil(8 * cost.operations * LAUNCH_SECONDS / seconds))
     width = _even_width(job, min(widest, machine.widest // len(devices)), workers, len(devices))
-    seconds += batch_bytes(job) / (3e9 if machine.is_cpu else 1e12)
+    seconds += gathered_bytes(job) / (3e9 if machine.is_cpu else 1e12)
     seconds += cost.operations * (1e-8 if machine.is_cpu else LAUNCH_SECONDS) / width
     # With no matmul, vectors can run across the lanes instead of along a short axis.
     axis = -1 if machine.is_cpu and not cost.flops and cost.elements < 32 * cost.operations else 0
@@ -127,7 +130,7 @@ def _inside(job: Job, machine: Machine) -> CpuEngine:
     cost = step_cost(job)
     element = 7.3e-11 if lane_bytes(job) + cost.peak_bytes > 2**20 else 4.4e-11
     seconds = (cost.flops * 4e-12 + cost.elements * element) * _narrowness(job)
-    seconds += nbytes(job.data.shapes(job.timeline.batching.size or 0)) * 3.4e-11
+    seconds += max(batch_bytes(job), gathered_bytes(job)) * 3.4e-11
     team = min(machine.cores // job.lanes, cost.flops // TEAM_FLOPS, MOST_IN_A_TEAM)
     team = max(1, team) if os.name == "posix" else 1  # the kernel calls sched_yield
     engine = _in_tiles(job, machine, 1, seconds / team**0.75 + cost.operations * 7e-10)
@@ -147,7 +150,7 @@ def _across(job: Job, machine: Machine) -> CpuEngine:
     outgrown = min(1, pack * (lane_bytes(job) + cost.peak_bytes) / 2**22)  # the caches
     seconds = cost.flops * 4.8e-12 + cost.elements * (2e-11 + 4e-11 * outgrown)
     seconds = seconds * 16 * ceil_div(pack, vector) + cost.operations * 1.5e-9
-    return _in_tiles(job, machine, pack, seconds / pack + batch_bytes(job) * 8e-11)
+    return _in_tiles(job, machine, pack, seconds / pack + gathered_bytes(job) * 8e-11)
 
 
 def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
@@ -168,13 +171,12 @@ def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
 def gpu_engine(job: Job, machine: Machine) -> GpuEngine:
     cost, devices = step_cost(job), machine.devices[: min(pooled_lanes(job), machine.widest)]
     card = card_of(devices[0])
-    batch = nbytes(job.data.shapes(job.timeline.batching.size or 0))
-    needed = lane_bytes(job) + cost.peak_bytes - batch_bytes(job)
+    needed = lane_bytes(job) + cost.peak_bytes - gathered_bytes(job)
     if needed > card.shared_bytes:
         raise UnsupportedError(
             f"a step that needs {needed:,} bytes, in {card.shared_bytes:,} of shared memory"
         )
-    needed += 2 * batch * is_worth_prefetching(job)
+    needed += 2 * batch_bytes(job) * is_worth_prefetching(job)
     work = cost.flops // 2 + cost.elements
     threads = 1 if needed <= 512 else 128 if work < 2**16 else 256 if work < 2**19 else 512
     # Leave room for several blocks on a multiprocessor, if there are lanes for them.
@@ -219,17 +221,47 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
     return fused, f"the model is small enough for one kernel, with vectors {vectors}"
 
 
-def with_seeds_mixed_if_faster(job: Job, machine: Machine, asked: str) -> Job:
-    """Lanes of one seed share a gather, but too few of them leave vectors and cores idle."""
-    if not job.tiles_by_seed or len(job.seeds) == 1 or job.streams:
+def _tilings(job: Job, machine: Machine) -> list[Job]:
+    """The ways in which its lanes may share tiles, from the least mixed to the most."""
+    if job.streams or streams(job.validation, job.memory):
+        return [job]
+    ways = [job]
+    if job.tiles_by_seed and len(job.seeds) > job.fold_count:
+        ways.append(dataclasses.replace(job, mixes_seeds=True))
+    if job.fold_count == 1:
+        return ways
+    copies = job.fold_count * (job.data.nbytes + job.validation.nbytes)
+    return ways * (copies <= machine.memory // 4) + [
+        dataclasses.replace(ways[-1], mixes_folds=True)
+    ]
+
+
+def _as_typical(job: Job, machine: Machine) -> Job:
+    if job.typical_round is None:
         return job
-    mixed = dataclasses.replace(job, mixes_seeds=True)
-    if not machine.is_cpu and job.lanes <= _lanes_that_fit(job, machine):
-        return mixed  # one launch, which a card seldom fills
-    apart, together = (
-        _job_seconds(j, choose_engine(j, machine, asked)[0], machine) for j in (job, mixed)
+    trials, seeds = job.typical_round
+    if not machine.is_cpu:  # spare lanes cost nothing there, and further launches do
+        trials, seeds = max(trials, 16), max(seeds, 2)
+    return dataclasses.replace(
+        job,
+        hyper=[np.resize(values, trials) for values in job.hyper],
+        seeds=np.resize(job.seeds, seeds * job.fold_count),
+        timeline=dataclasses.replace(job.timeline, rungs=()),
     )
-    return mixed if together < apart else job
+
+
+def arrange(job: Job, machine: Machine, asked: str) -> tuple[Job, Engine, str]:
+    """The job with its seeds and folds mixed where that is faster, its engine, and the reason.
+
+    Lanes of one seed and fold share a gather, but too few of them leave vectors and cores idle.
+    """
+    ways = _tilings(_as_typical(job, machine), machine)
+    if not machine.is_cpu and ways[-1].lanes <= _lanes_that_fit(ways[-1], machine):
+        ways = ways[-1:]  # one launch, which a card seldom fills
+    choices = [(way, *choose_engine(way, machine, asked)) for way in ways]
+    way, engine, reason = min(choices, key=lambda c: _job_seconds(c[0], c[1], machine))
+    mixed = dataclasses.replace(job, mixes_seeds=way.mixes_seeds, mixes_folds=way.mixes_folds)
+    return mixed, engine, reason
 
 
 def start_engine(job: Job, engine: Engine, machine: Machine) -> Engine:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import chex
 import jax
 import numpy as np
 
@@ -82,8 +81,8 @@ class Chunks:
         table = self._table(self.job.timeline.segments(0, 1))
         return shape_of(Chunk(*table, ticks, window, self.form))
 
-    def build(self, seed: chex.Array, segments: Segments) -> Chunk:
-        first = np.asarray(segments.begin[0])
+    def build(self, group: int, segments: Segments) -> Chunk:
+        seed, first = self.job.seeds[group], np.asarray(segments.begin[0])
         if self._ticks is None:
             ticks = Ticks(first, None, None, None)
         else:
@@ -92,6 +91,6 @@ class Chunks:
         if self._windowed:
             rows = np.asarray(ticks.rows)
             places = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)
-            window = self.job.data.read(rows.reshape(-1))
+            window = self.job.rows_of(group % self.job.fold_count)[0].read(rows.reshape(-1))
             chunk = dataclasses.replace(chunk, ticks=ticks._replace(rows=places), window=window)
         return self.plan.engine.share(chunk)

@@ -1,4 +1,4 @@
-"""Finds what is at fault when no rate can be: the data, the start or the optimizer's sign."""
+"""Finds what is at fault when no rate can be: the data, the start or the optimizer."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdescent.core.blocks import Blocks, over_rows
 from jaxdescent.core.clock import key_data
-from jaxdescent.core.program import TileInputs
+from jaxdescent.core.program import Program, TileInputs
 from jaxdescent.core.rows import Data, Rows, block_of, row_shapes
 from jaxdescent.core.state import Leaves, Point, Status
 from jaxdescent.core.traced import Traced, trace
@@ -16,6 +16,11 @@ from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.footprint import GRADIENT_BYTES, choose_blocks
 from jaxdescent.trace.job import Job, Outcome
+
+_DECAY = (
+    "weight decay outweighs the gradient at the start, and pulls the params away from it whatever "
+    "the rate: lower the decay, or pass validation= to see whether it helps there"
+)
 
 
 def _non_finite(rows: Rows) -> list[str]:
@@ -39,10 +44,15 @@ def _blame(rows: Rows, what: str) -> None:
 
 def blame_data_for_the_start(job: Job, start_scores: np.ndarray) -> None:
     """Raise if NaN or infinity in the data is why the loss fails before any step."""
-    if job.validation.count and not np.isfinite(start_scores[:, 1]).any():
-        _blame(job.validation, "loss")
-    if not np.isfinite(start_scores[:, 0]).any():
-        _blame(job.data, "loss")
+    sets = [rows for rows in (job.data, job.validation, job.test) if rows.count] or [job.data]
+    for rows, losses in list(zip(sets, start_scores.T[job.are_losses], strict=True))[::-1]:
+        if not np.isfinite(losses).any():
+            _blame(rows.source or rows, "loss")
+            if rows is job.test and np.isfinite(start_scores[:, 0]).any():
+                raise ValueError(
+                    f"test cannot be scored: its loss at the start is {losses[0]}; give it labels "
+                    "like those of data"
+                )
 
 
 def _first_key(job: Job) -> np.ndarray | None:
@@ -91,31 +101,89 @@ def first_step(job: Job, shared: TileInputs, point: Point) -> tuple[Any, Leaves,
     return jax.tree.map(np.asarray, step(*args))
 
 
+def _highest_start(job: Job) -> Point:
+    return take(job.start_of(np.array([np.argmax(job.hyper[0]) * len(job.seeds)])), (0, ...))
+
+
+def _flat(leaves: Leaves) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in leaves])
+
+
 def _climbs(job: Job, shared: TileInputs) -> bool:
     """Whether the first update moves every param that it moves along its gradient."""
-    start = job.start_of(np.array([np.argmax(job.hyper[0]) * len(job.seeds)]))
-    start = take(start, (0, ...))
+    start = _highest_start(job)
     _, grads, params = first_step(job, shared, start)
+    slopes = (_flat(grads).conj() * (_flat(params) - _flat(start.params))).real
+    return bool((slopes >= 0).all() and slopes.any())
+
+
+def _update(program: Program, schedule: Traced | None, point: Point, grads: Leaves) -> Leaves:
+    factor, value = (
+        program.factor(point, schedule and schedule(np.int32(0))),
+        point.hyper[0] * 0 + 1,
+    )
+    return program.update(point, program.init(point), value, grads, factor, None)[0]
+
+
+def _first_move(job: Job, grads: Leaves) -> np.ndarray:
+    """Of the params, at the highest rate, if this were their gradient."""
+    args = job.program, job.clock.schedule, _highest_start(job), grads
+    return _flat(compiled(_update, *args)(*args)) - _flat(args[2].params)
+
+
+def _never_steps(job: Job, outcome: Outcome, grads: Leaves) -> bool:
+    """Whether no run moved at all, though a small part of the highest rate would have shown."""
+    start, size = _flat(_highest_start(job).params), np.abs(_flat(grads))
+    rate = job.fixed_rate or job.hyper[0].max()
+    should_show = (start + 1e-3 * rate * np.minimum(size, 1) != start).any()
+    pairs = zip(outcome.kept[0], job.start_of(outcome.kept_lanes).params, strict=True)
+    is_still = job.program.patience is None and all(np.array_equal(*pair) for pair in pairs)
+    # The square of a huge gradient overflows, which is another matter.
+    return should_show and is_still and size.max() < 1e15 and not _first_move(job, grads).any()
+
+
+def _mostly_decays(job: Job, grads: Leaves) -> bool:
+    """Whether the first update shrinks the params by far more than it follows the gradient."""
+    pull = _first_move(job, list(map(np.zeros_like, grads)))
+    shrinks = ((pull * _flat(_highest_start(job).params).conj()).real <= 0).all()
+    return bool(shrinks and np.abs(pull).max() > 4 * np.abs(_first_move(job, grads) - pull).max())
+
+
+def _fault_of_the_optimizer(job: Job, outcome: Outcome, grads: Leaves) -> str:
+    if not job.program.update_calls_loss:
+        if _never_steps(job, outcome, grads):
+            return (
+                "no run moved its params at all: check that the schedule is not 0 for the whole "
+                "budget, and that the optimizer takes a step within it"
+            )
+        if _mostly_decays(job, grads):
+            gains = job.ranking.sign * (outcome.start_scores - outcome.scores)
+            return "" if (gains[:, job.ranking.column] > 0).any() else _DECAY
+    if _climbs(job, job.shared()):
+        return (
+            "the optimizer steps up the gradient: give it a learning rate, or chain it with "
+            "optax.scale(-1)"
+        )
+    return ""
+
+
+def lowered_its_loss(outcome: Outcome) -> bool:
+    """Whether any run did."""
+    before, after = outcome.start_scores[:, 0], outcome.scores[:, 0]
     with np.errstate(all="ignore"):
-        slopes = [
-            (np.conj(g) * (b - a)).real.ravel()
-            for g, a, b in zip(grads, start.params, params, strict=True)
-        ]
-    return bool((np.concatenate(slopes) >= 0).all() and np.concatenate(slopes).any())
+        return bool((after < before - 1e-5 * np.abs(before)).any())
 
 
 def diagnose(job: Job, outcome: Outcome, memory: int) -> str:
     """Why no run lowered the loss, if the first run's start shows it; otherwise nothing."""
-    before, after = outcome.start_scores[:, 0], outcome.scores[:, 0]
-    with np.errstate(all="ignore"):
-        gained = after < before - 1e-5 * np.abs(before)
-    if gained.any() or not np.isfinite(before[0]) or (outcome.status == Status.INTERRUPTED).any():
+    is_cut_short = (outcome.status == Status.INTERRUPTED).any()
+    if lowered_its_loss(outcome) or is_cut_short or not np.isfinite(outcome.start_scores[0, 0]):
         return ""
     shared = job.shared()
     grads = _whole_gradient(job, shared, memory) or first_step(job, shared, job.first_start)[1]
     for name, grad in zip(job.objective.layout.trained_names, grads, strict=True):
         if not np.isfinite(grad).all():
-            _blame(job.data, "gradient")
+            _blame(job.data.source or job.data, "gradient")
             return (
                 f"the gradient of {name} is {'NaN' if np.isnan(grad).any() else 'infinite'} at the "
                 "start, whatever the rate: start elsewhere, or guard any sqrt, norm, log or "
@@ -126,9 +194,5 @@ def diagnose(job: Job, outcome: Outcome, memory: int) -> str:
             "the start is already stationary (its gradient is 0): if it is not the minimum, start "
             "elsewhere, and check that the loss is a smooth function of the params"
         )
-    if _climbs(job, shared):
-        return (
-            "the optimizer steps up the gradient: give it a learning rate, or chain it with "
-            "optax.scale(-1)"
-        )
-    return ""
+    with np.errstate(all="ignore"):
+        return _fault_of_the_optimizer(job, outcome, grads)

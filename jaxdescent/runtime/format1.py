@@ -116,9 +116,8 @@ def _was_revised(job: Job, name: str) -> bool:
 def migrated(job: Job, progress: Progress, call: dict[str, Any]) -> Progress:
     """Version 1 did not hold the rates and seeds, and had NaN for a diverged validation loss."""
     outcome = progress.outcome
-    assert outcome is not None
     scores = outcome.scores.copy()
-    scores[outcome.status == Status.DIVERGED, : job.loss_count] = np.inf
+    scores[np.outer(outcome.status == Status.DIVERGED, job.are_losses)] = np.inf
     outcome = outcome._replace(scores=scores)
     return progress._replace(call=call, hyper=job.hyper, seeds=job.seeds, outcome=outcome)
 

@@ -34,7 +34,10 @@ def run_on_hosts(job: Job, config: Config, machine: Machine, earlier: Earlier) -
     lanes = np.arange(job.lanes).reshape(settings, -1)
     shares = [lanes[host::sharers].reshape(-1) for host in range(sharers)]
     hyper = [values[me % sharers :: sharers] for values in job.hyper]
-    ledger = run_job(dataclasses.replace(job, hyper=hyper), config, machine, earlier)
+    dropped = None if job.dropped is None else job.dropped[me % sharers :: sharers]
+    ledger = run_job(
+        dataclasses.replace(job, hyper=hyper, dropped=dropped), config, machine, earlier
+    )
     own = ledger.outcome
     facts = np.array([len(own.status), len(own.kept_lanes), ledger.was_interrupted], np.int32)
     counts, kept_lanes, interrupted = multihost_utils.process_allgather(facts).T

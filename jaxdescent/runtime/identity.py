@@ -12,13 +12,14 @@ import xxhash
 from jaxdescent.core.program import score
 from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Point
-from jaxdescent.core.traced import Traced
+from jaxdescent.core.traced import Traced, once_for_each
 from jaxdescent.runtime.diagnosis import first_step
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
-from jaxdescent.trace.config import Config
+from jaxdescent.trace.config import Config, Folds
 from jaxdescent.trace.job import Job, Outcome
+from jaxdescent.trace.objective import Axes
 
 
 class OtherCallError(ValueError):
@@ -46,7 +47,10 @@ def _digest(tree: chex.ArrayTree, text: str = "") -> int:
     return state.intdigest()
 
 
+@once_for_each
 def _of_rows(rows: Rows) -> int:
+    if rows.source is not None:
+        return _digest(rows.chosen, str(_of_rows(rows.source)))
     return _digest([], str([_digest(rows.read(piece)) for piece in rows.pieces()]))
 
 
@@ -57,13 +61,13 @@ def _of_code(*functions: Traced | None) -> int:
 
 def start_digests(job: Job) -> np.ndarray:
     each = [_digest(take(job.starts, (row, ...))) for row in range(len(job.starts[0][0]))]
-    return np.resize(np.array(each, np.uint64), len(job.seeds))
+    return np.resize(np.repeat(np.array(each, np.uint64), job.fold_count), len(job.seeds))
 
 
-def job_key(job: Job) -> str:
+def job_key(axes: Axes, fixed_rate: float | None, folds: Folds) -> str:
     """Tells a job from the others of its call, in any process."""
-    axes = job.objective.axes
-    return re.sub(r" at 0x\w+", "", f"{axes.traced} {dict(axes.fixed)} {job.fixed_rate}")
+    sizes = "".join(f" {rows.count}" for rows in folds[0]) if folds else ""
+    return re.sub(r" at 0x\w+", "", f"{axes.traced} {dict(axes.fixed)} {fixed_rate}{sizes}")
 
 
 def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
@@ -79,12 +83,18 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
         "eval_every or eval_batch_size": (config.eval_every, config.eval_batch_size),
         "prune or history_length": (config.halvings, config.history_length),
     }
+    optional = {
+        "cv": job.folds and _digest([], str([list(map(_of_rows, fold)) for fold in job.folds])),
+        "test": job.test.count and _of_rows(job.test),
+        "prune": config.stops_hopeless,
+    }
+    values |= {name: value for name, value in optional.items() if value}
     code = {
         "loss": _of_code(program.gradient),
         "optimizer": _of_code(program.init, program.update),
-        "schedule": _of_code(job.clock.schedule),
+        "schedule": _of_code(job.clock.schedule, program.schedule),
     }
-    measures = (m.traced for m in (program.on_data, program.on_validation) if m)
+    measures = (measure.traced for measure in program.measures)
     parts = values, code, {"metrics": _of_code(*measures)}
     return {
         "identity": [{name: str(value) for name, value in part.items()} for part in parts],
@@ -129,7 +139,7 @@ def _are_close(ours: Any, saved: Any) -> bool:
 
 def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: Any) -> bool:
     """Whether a start and a finished run score now what they did when they were saved."""
-    shared, checks = job.shared(), []
+    checks = []
     is_known = np.isfinite(outcome.start_scores[:, 0]) & np.resize(has_start, len(done))
     # A finished run's start may have been scored again, under its final state.
     for lane in np.flatnonzero(is_known & (~done | (not job.starts[1])))[:1]:
@@ -141,7 +151,7 @@ def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: 
         lane, (params, state) = outcome.kept_lanes[row], take(outcome.kept, row)
         checks.append((lane, Point(params, state, job.start_of(lane).hyper), outcome.scores[lane]))
     for lane, point, saved in checks:
-        args = shared, point, job.seed_of(lane)
+        args = job.shared(lane % job.fold_count), point, job.origin_of(lane)
         if not _are_close(np.array(compiled(score, *args)(*args)), saved):
             return False
     return True
@@ -158,8 +168,8 @@ def changed_values(
         unsure = [*unsure, "loss, metrics or optimizer (a callback returns something else)"]
     if not unsure:
         return []
-    assert progress.outcome is not None
-    starts = jax.tree.map(lambda leaf: leaf[seeds % len(leaf)], job.starts)
+    rows = seeds[:: job.fold_count] // job.fold_count
+    starts = jax.tree.map(lambda leaf: leaf[rows % len(leaf)], job.starts)
     earlier = dataclasses.replace(job, hyper=progress.hyper, seeds=progress.seeds, starts=starts)
     saved = progress.call.get("witness") if seeds[0] >= 0 else None
     steps_alike = saved is None or _are_close(_witness(earlier), saved)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from jaxdescent.core.ending import Stopped
 from jaxdescent.core.scan import Log
-from jaxdescent.core.state import RUNNING, Leaves, Point
+from jaxdescent.core.state import RUNNING, Leaves, Point, Status
 from jaxdescent.runtime.identity import describe, start_digests
 from jaxdescent.runtime.progress import Paused, Progress, together
 from jaxdescent.runtime.sizes import lane_bytes, start_bytes
@@ -69,6 +69,9 @@ class Ledger:
             kept=job.start_of(everyone if keep_all else everyone[:0])[:2],
             kept_lanes=everyone if keep_all else everyone[:0],
         )
+        if job.dropped is not None:
+            self.done = np.repeat(job.dropped, len(job.seeds))
+            self.outcome.status[self.done] = Status.PRUNED
 
     @cached_property
     def call(self) -> dict[str, Any]:
@@ -102,13 +105,13 @@ class Ledger:
             self.wave,
             paused,
             self.outcome,
-            None,
             job.opt_state,
         )
 
-    def lasting_progress(self) -> Progress:
+    def lasting_progress(self, **about: str) -> Progress:
         """Once the tiles are gone: a lane whose state was not kept must start again."""
-        return self.progress()._replace(wave=self.wave[:0])
+        progress = self.progress()
+        return progress._replace(wave=self.wave[:0], call=progress.call | about)
 
     def _rows(self, lanes: np.ndarray) -> np.ndarray:
         return lanes if self.keep_all else np.searchsorted(self.outcome.kept_lanes, lanes)
@@ -132,12 +135,12 @@ class Ledger:
 
     def stopped(self, lanes: np.ndarray) -> Stopped:
         start, outcome = self.job.start_of(lanes), self.outcome
-        end, seeds = Point(*self.kept(lanes), start.hyper), self.job.seed_of(lanes)
+        end, origin = Point(*self.kept(lanes), start.hyper), self.job.origin_of(lanes)
         is_run = len(lanes) and (np.diff(lanes) == 1).all()  # then the history need not be copied
         losses = outcome.losses[slice(lanes[0], lanes[-1] + 1) if is_run else lanes]
         scores = outcome.start_scores[lanes]
         return Stopped(
-            start, end, scores, losses, outcome.status[lanes], outcome.steps[lanes], seeds
+            start, end, scores, losses, outcome.status[lanes], outcome.steps[lanes], origin
         )
 
     def close_wave(self, status: np.ndarray, scores: np.ndarray, start_scores: np.ndarray) -> None:

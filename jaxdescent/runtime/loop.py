@@ -12,7 +12,7 @@ from jaxdescent.backends.gpu import GpuEngine
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.checkpoint import Checkpoint
-from jaxdescent.runtime.choice import choose_engine, with_seeds_mixed_if_faster
+from jaxdescent.runtime.choice import arrange
 from jaxdescent.runtime.diagnosis import blame_data_for_the_start
 from jaxdescent.runtime.ledger import Ledger, refuse_if_too_large
 from jaxdescent.runtime.machine import Machine
@@ -121,19 +121,17 @@ class Earlier(NamedTuple):
 
 def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Ledger:
     refuse_if_too_large(job, job.lanes, config.keep, machine.host_memory)
-    shared, checkpoint, refusal = job.shared(), earlier.checkpoint, ""
+    checkpoint, refusal = earlier.checkpoint, ""
     with _progress_bar(job, config.progress) as bar, checkpoint or nullcontext():
         ledger = earlier.ledger(job, config)
         while True:
             waves = None
             try:
-                asked = "xla" if refusal else config.engine
-                tiled = with_seeds_mixed_if_faster(job, machine, asked)
-                engine, reason = choose_engine(tiled, machine, asked)
+                tiled, engine, reason = arrange(job, machine, "xla" if refusal else config.engine)
                 plan = make_plan(tiled, machine, engine)
                 if not ledger.done.all():
                     with Workers(plan.workers) as workers:
-                        waves = Waves(tiled, plan, shared, ledger, workers)
+                        waves = Waves(tiled, plan, ledger, workers)
                         with threadpool_limits(1, "blas") if plan.limits_blas else nullcontext():
                             _run_waves(waves, checkpoint, bar)
                 elif checkpoint is not None and not checkpoint.exists():
@@ -142,14 +140,13 @@ def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Led
                 ledger.was_interrupted = True
                 if waves is not None:
                     waves.put_down()
-            except (UnsupportedError, MemoryError, jax.errors.JaxRuntimeError) as error:
-                if (
-                    not isinstance(error, UnsupportedError)
-                    and _out_of_memory(error)
-                    and 0 < engine.width // 2 < machine.widest
-                ):
+            except UnsupportedError as error:
+                refusal, ledger = _refusal(error, config), earlier.ledger(job, config)
+                continue
+            except (MemoryError, jax.errors.JaxRuntimeError) as error:
+                if _out_of_memory(error) and 0 < engine.width // 2 < machine.widest:
                     machine = machine._replace(widest=engine.width // 2, memory=machine.memory // 2)
-                elif isinstance(error, UnsupportedError) or isinstance(engine, GpuEngine):
+                elif isinstance(engine, GpuEngine):
                     refusal = _refusal(error, config)
                 else:
                     raise

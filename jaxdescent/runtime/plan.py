@@ -10,13 +10,7 @@ from jaxdescent.core.cost import most_matrices
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.choice import start_engine
 from jaxdescent.runtime.machine import Machine
-from jaxdescent.runtime.sizes import (
-    is_worth_prefetching,
-    lane_bytes,
-    nbytes,
-    pooled_lanes,
-    working_bytes,
-)
+from jaxdescent.runtime.sizes import is_worth_prefetching, lane_bytes, nbytes, working_bytes
 from jaxdescent.trace.job import Job
 
 CHUNK_SECONDS = 0.25  # of one tile: short enough for Ctrl-C, long enough to hide the host
@@ -38,7 +32,7 @@ class Plan:
 
 
 def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
-    timeline, clocks = job.timeline, job.lanes // pooled_lanes(job)
+    timeline, clocks = job.timeline, job.groups
     seconds = engine.lane_seconds
     for period in (timeline.evaluate_every, timeline.check_every):
         if period:
@@ -71,13 +65,14 @@ def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
     # A loss that batches its own matrices can be safe from LAPACK's waiting only by running alone.
     matrices = most_matrices(*job.program.functions)
     is_alone = not machine.is_cpu or matrices > 1
-    workers = 1 if is_alone else max(1, min(machine.cores, affordable))
+    teams = machine.cores // (engine.team if isinstance(engine, CpuEngine) else 1)
+    workers = 1 if is_alone else max(1, min(teams, affordable))
     room = machine.memory * (1 if machine.is_cpu else len(machine.devices)) // 3
     if machine.is_cpu and not job.timeline.rungs:
         room = min(room, CPU_WAVE_BYTES)
     tiles = max(1, room // (lane_bytes(job) * engine.width * workers)) * workers
     settings = tiles * engine.width // len(job.seeds)
-    if job.tiles_by_seed:
+    if job.tiles_by_seed or job.groups > 1:
         settings = max(1, settings // engine.width) * engine.width
     steps, capacity = _chunk_steps(job, engine, machine)
     return Plan(

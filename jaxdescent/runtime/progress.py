@@ -10,7 +10,7 @@ from jaxdescent.trace.job import Outcome
 
 
 class Paused(NamedTuple):
-    """Lanes that could go on. `state` holds the leaves of their `Lane`, but for the seed."""
+    """Lanes that could go on. `state` holds the leaves of their `Lane`, but for the origin."""
 
     lanes: np.ndarray
     steps: np.ndarray
@@ -36,16 +36,5 @@ class Progress(NamedTuple):
     done: np.ndarray
     wave: np.ndarray  # the lanes that were under way
     paused: Paused
-    outcome: Outcome | None  # a sweep holds this once for all of its jobs,
-    numbers: np.ndarray | None = None  # and there, these are this job's lanes
+    outcome: Outcome
     opt_state: Any = None  # its structure, with a `Slot` into `paused.state` for each leaf
-
-    def within(self, whole: Outcome) -> "Progress":
-        """With its own part of a sweep's outcome."""
-        numbers = self.numbers
-        assert numbers is not None
-        held = np.flatnonzero(np.isin(numbers, whole.kept_lanes))
-        rows = np.searchsorted(whole.kept_lanes, numbers[held])
-        by_lane = jax.tree.map(lambda leaf: leaf[numbers], whole[:-2])
-        kept = jax.tree.map(lambda leaf: leaf[rows], whole.kept)
-        return self._replace(outcome=Outcome(*by_lane, kept, held))  # type: ignore[call-arg]

@@ -20,12 +20,12 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
     """The outcome of a job of one lane, with no axis of lanes, and the lane as it ended."""
     timeline, program = job.timeline, job.program
     seed = jnp.asarray(job.seeds[0]).astype(jnp.uint32)
-    data, validation = jax.tree.map(jnp.asarray, (job.data.whole(), job.validation.whole()))
-    shared = TileInputs(program, data, validation)
+    rows = [rows.whole() for rows in (job.data, job.validation, job.test)]
+    shared, origin = TileInputs(program, *jax.tree.map(jnp.asarray, rows)), (seed, None)
     start = jax.tree.map(jnp.asarray, job.first_start)
     # The start's scores only decide where to stop. A loss may have no derivative there.
-    start_scores = jnp.stack(score(*jax.lax.stop_gradient((shared, start)), seed))
-    lane = first_lane(start, program.init(start), program.to_beat(jnp, start_scores), seed)
+    start_scores = jnp.stack(score(*jax.lax.stop_gradient((shared, start)), origin))
+    lane = first_lane(start, program.init(start), program.to_beat(jnp, start_scores), origin)
     table = timeline.segments(0, timeline.steps)
     form = ChunkShape(
         timeline.batching.tail,
@@ -54,7 +54,7 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
 
     (lane, log), _ = jax.lax.scan(one_segment, (lane, empty_log(shared, lane, form)), table)
     end = Point(*lane.kept, start.hyper)
-    stopped = Stopped(start, end, start_scores, log.loss, lane.status, lane.steps, seed)
+    stopped = Stopped(start, end, start_scores, log.loss, lane.status, lane.steps, origin)
 
     def among(wanted: Any, function: Any, lanes: Any, otherwise: Any) -> Any:
         return jnp.where(wanted[0], function(lanes), otherwise)

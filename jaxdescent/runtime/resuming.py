@@ -26,8 +26,7 @@ def _places(old: Leaves, new: Leaves) -> np.ndarray:
 
 
 def _why_not_longer(job: Job, progress: Progress, old: np.ndarray) -> str:
-    steps, status = progress.call["steps"], progress.outcome and progress.outcome.status
-    assert status is not None
+    steps, status = progress.call["steps"], progress.outcome.status
     finished = old[progress.done[old] & (status[old] == Status.FINISHED)]
     if job.timeline.steps < steps:
         return f"it had a budget of {steps} steps, and this call has only {job.timeline.steps}"
@@ -49,7 +48,6 @@ def _copy_course(
 ) -> None:
     """Each slot of the old history falls inside one of the new."""
     theirs, call, timeline = progress.outcome, progress.call, job.timeline
-    assert theirs is not None
     for name in ("status", "steps", "scores", "start_scores", "kept"):
         for to, source in zip(
             *(jax.tree.leaves(getattr(o, name)) for o in (ours, theirs)), strict=True

@@ -32,32 +32,44 @@ def step_cost(job: Job) -> Cost:
     program = job.program
     gradient, update = _cost(program.gradient, program.gradient_blocks), cost_of(program.update)
     work = (a + b for a, b in zip(gradient[:-1], update[:-1], strict=True))
-    peak = max(gradient.peak_bytes + batch_bytes(job), update.peak_bytes)
+    peak = max(gradient.peak_bytes + gathered_bytes(job), update.peak_bytes)
     return Cost(*work, peak_bytes=peak)  # type: ignore[misc]
 
 
 def working_bytes(job: Job) -> int:
     """The most that one lane needs beyond its own state, in a step or an evaluation."""
     program = job.program
-    measures = [m for m in (program.on_data, program.on_validation) if m]
-    peaks = [step_cost(job).peak_bytes, *(_cost(m.traced, m.blocks).peak_bytes for m in measures)]
+    peaks = [
+        step_cost(job).peak_bytes,
+        *(_cost(m.traced, m.blocks).peak_bytes for m in program.measures),
+    ]
     if program.tol is not None:
         blocks = program.tol_blocks
         is_known = blocks is not None and blocks.cost is not None
         peaks.append(_cost(program.on_data.traced, blocks).peak_bytes * (1 if is_known else 3))
-    return max(peaks)
+    blocks = program.on_data.blocks
+    return max(peaks) + job.mixes_folds * nbytes(
+        job.data.shapes(blocks.size if blocks else job.data.count)
+    )
 
 
 def batch_bytes(job: Job) -> int:
+    """0 in batch descent, which reads its rows where they lie."""
+    return nbytes(job.data.shapes(job.timeline.batching.size or 0))
+
+
+def gathered_bytes(job: Job) -> int:
     """Of the rows that a lane gathers for itself in a step."""
-    return nbytes(job.data.shapes(job.timeline.batching.size or 0)) if job.mixes_seeds else 0
+    if job.mixes_folds:
+        return batch_bytes(job) or job.data.nbytes
+    return batch_bytes(job) * job.mixes_seeds
 
 
 def is_worth_prefetching(job: Job) -> bool:
     """On a GPU. A batch then takes its room twice."""
-    return 0 < nbytes(job.data.shapes(job.timeline.batching.size or 0)) <= 2**15
+    return 0 < batch_bytes(job) <= 2**15
 
 
 def pooled_lanes(job: Job) -> int:
-    """How many lanes share a clock, and so may share a tile."""
-    return job.lanes // len(job.seeds) if job.tiles_by_seed else job.lanes
+    """How many lanes may share a tile."""
+    return job.lanes // job.groups

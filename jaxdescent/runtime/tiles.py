@@ -28,9 +28,8 @@ def padded(items: np.ndarray, width: int) -> np.ndarray:
     return items[np.minimum(np.arange(width), len(items) - 1)]
 
 
-def cut(job: Job, lanes: np.ndarray, width: int, by_seed: bool) -> Iterator[tuple[int, np.ndarray]]:
-    """For each tile: the number of the seed whose clock it follows, and its places in `lanes`."""
-    groups = lanes % len(job.seeds) if by_seed else np.zeros_like(lanes)
+def cut(groups: np.ndarray, width: int) -> Iterator[tuple[int, np.ndarray]]:
+    """For each tile of lanes that are in these groups: its group, and its places among them."""
     order = np.argsort(groups, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
         for start in range(0, len(places), width):
@@ -60,14 +59,14 @@ def pack(job: Job, engine: Engine, lanes: np.ndarray, state: Lane, step: int) ->
             state.status[places] == RUNNING,
             step,
         )
-        for group, places in cut(job, lanes, engine.width, job.tiles_by_seed)
+        for group, places in cut(job.group_of(lanes), engine.width)
     ]
 
 
 def lane_shapes(job: Job) -> Lane:
     start = job.first_start
     best = job.program.to_beat(np, np.zeros(job.score_counts[0], job.score_dtype))
-    return shape_of(first_lane(start, job.program.init.outputs, best, job.seed_of(0)))
+    return shape_of(first_lane(start, job.program.init.outputs, best, job.origin_of(0)))
 
 
 def _init_tile(init: Traced, starts: Point) -> Any:
@@ -85,6 +84,6 @@ def first_lanes(job: Job, width: int) -> Callable[[np.ndarray, np.ndarray], Lane
     def build(lanes: np.ndarray, scores: np.ndarray) -> Lane:
         starts = job.start_of(lanes)
         opt_state = jax.tree.map(np.asarray, init(program.init, starts))
-        return first_lane(starts, opt_state, program.to_beat(np, scores), job.seed_of(lanes))
+        return first_lane(starts, opt_state, program.to_beat(np, scores), job.origin_of(lanes))
 
     return build

@@ -49,7 +49,7 @@ def _trial_lanes(job: Job, attempt: int) -> Lane:
     opt_state = list(map(filled, job.program.init.outputs))
     # With no score to beat, rounding cannot decide whether a lane has gained.
     best = job.program.to_beat(np, np.full((2, job.score_counts[0]), np.nan, job.score_dtype))
-    return first_lane(point, opt_state, best, job.seed_of(lanes))
+    return first_lane(point, opt_state, best, job.origin_of(lanes))
 
 
 def _trial_segments(job: Job) -> list[Segments]:
@@ -80,7 +80,7 @@ class _Trial:
         self.reference = XlaEngine((_reference_device(),), 1, 0, 0.0, _QUICKLY)
         lane, chunk = lane_shapes(job), chunks.shapes()
         self._advance = self.reference.compile(advance, lane, (shared, chunk))
-        self._evaluate = self.reference.compile(evaluate, (lane.now, lane.seed), shared)
+        self._evaluate = self.reference.compile(evaluate, (lane.now, lane.origin), shared)
 
     def _same(self, kernel: Kernel, reference: Kernel, lanes: Any, inputs: Any) -> bool:
         engine, xla = self.engine, self.reference
@@ -97,13 +97,13 @@ class _Trial:
         return True
 
     def check(self, advancing: Kernel, evaluating: Kernel) -> bool:
-        chunks = [self.chunks.build(self.job.seeds[0], s) for s in _trial_segments(self.job)]
+        chunks = [self.chunks.build(0, s) for s in _trial_segments(self.job)]
         # Rounding can tip one value over a kink, such as relu's; it will not do so twice.
         for attempt in range(2):
             lanes = _trial_lanes(self.job, attempt)
             steps = (self._same(advancing, self._advance, lanes, (self.shared, c)) for c in chunks)
             if all(steps) and self._same(
-                evaluating, self._evaluate, (lanes.now, lanes.seed), self.shared
+                evaluating, self._evaluate, (lanes.now, lanes.origin), self.shared
             ):
                 return True
         raise UnsupportedError("this program: its kernel disagreed with XLA on a trial step")

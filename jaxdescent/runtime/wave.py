@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from jaxdescent.core.ending import finish
-from jaxdescent.core.program import TileInputs
 from jaxdescent.core.scan import Chunk, advance
 from jaxdescent.core.state import RUNNING, Lane, Status
 from jaxdescent.core.timeline import Segments, ceil_div
@@ -19,6 +18,7 @@ from jaxdescent.runtime.chunks import Chunks
 from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.plan import Plan
 from jaxdescent.runtime.progress import NONE_PAUSED, Paused
+from jaxdescent.runtime.pruning import hopeless, worse_half
 from jaxdescent.runtime.scoring import Scorer
 from jaxdescent.runtime.tiles import (
     Tile,
@@ -44,20 +44,23 @@ def _among(wanted: np.ndarray, function: Any, lanes: Any, otherwise: np.ndarray)
 
 
 class Waves:
-    def __init__(self, job: Job, plan: Plan, shared: TileInputs, ledger: Ledger, workers: Workers):
+    def __init__(self, job: Job, plan: Plan, ledger: Ledger, workers: Workers):
         self.job, self.plan, self.ledger, self.workers = job, plan, ledger, workers
-        self.shared, self.chunks = plan.engine.share(shared), Chunks(job, plan)
-        self.engine = preparing_its_trial(job, plan.engine, self.shared, self.chunks)
-        # Each program compiles in the background while the next is lowered.
-        self.kernel = self.engine.compile(
-            advance, lane_shapes(job), (self.shared, self.chunks.shapes())
+        folds = range(1 if job.mixes_folds else job.fold_count)
+        self.shared, self.chunks = (
+            plan.engine.share(list(map(job.shared, folds))),
+            Chunks(job, plan),
         )
+        shared = self.shared[0]
+        self.engine = preparing_its_trial(job, plan.engine, shared, self.chunks)
+        # Each program compiles in the background while the next is lowered.
+        self.kernel = self.engine.compile(advance, lane_shapes(job), (shared, self.chunks.shapes()))
         self.scorer = Scorer(job, self.engine, self.shared, workers)
         self.start_scorer = Scorer(job, plan.start_engine, self.shared, workers)
         self._first_lanes = first_lanes(job, self.engine.width)
 
         if self.engine.name == "fused":
-            verify(job, self.engine, self.shared, self.chunks, (self.kernel, self.scorer.kernel))
+            verify(job, self.engine, shared, self.chunks, (self.kernel, self.scorer.kernel))
         wait_for_compilers()
         self.step = 0  # that all the tiles have reached
         self.tiles: list[Tile] = []
@@ -80,7 +83,7 @@ class Waves:
 
         # In a wave that was under way, a lane that is not paused has stopped.
         fresh = lanes[:0] if len(self.ledger.wave) else lanes[~self.ledger.is_paused(lanes)]
-        parts = cut(self.job, fresh, self.engine.width, self.job.tiles_by_seed)
+        parts = cut(self.job.group_of(fresh), self.engine.width)
         tiles = self.workers.map(new_tile, parts)
         with self._changing():
             if not len(self.ledger.wave):
@@ -92,7 +95,7 @@ class Waves:
         tiles, tree = [], jax.tree.structure(lane_shapes(self.job))
         for step in np.unique(paused.steps).tolist():
             lanes, _, leaves = paused.where(paused.steps == step)
-            state = tree.unflatten([*leaves, self.job.seed_of(lanes)])
+            state = tree.unflatten([*leaves, *jax.tree.leaves(self.job.origin_of(lanes))])
             tiles += pack(self.job, self.engine, lanes, state, step)
         return tiles
 
@@ -102,7 +105,7 @@ class Waves:
             return NONE_PAUSED
         lanes, state = self._drain(self.tiles)
         steps = np.concatenate([np.full(tile.live.sum(), tile.step) for tile in self.tiles])
-        return Paused(lanes, steps, jax.tree.leaves(state._replace(seed=None)))
+        return Paused(lanes, steps, jax.tree.leaves(state[:-1]))
 
     def put_down(self) -> None:
         """Enter the tiles in the ledger, and let them go."""
@@ -151,15 +154,24 @@ class Waves:
         self.tiles = tiles
 
     def _prune(self) -> None:
-        """Stop the worse half of the settings that still have a running lane."""
+        """Of the settings that still have a running lane."""
+        if self.job.dropped is not None:
+            return
         self.write_results()
-        outcome, seeds = self.ledger.outcome, len(self.job.seeds)
-        settings = self.ledger.wave.reshape(-1, seeds)
-        settings = settings[(outcome.status[settings] == RUNNING).any(axis=1)]
-        stopped = self.ledger.stopped(settings.ravel())
-        scores = self.scorer.at((stopped.end, stopped.seed)).reshape(*settings.shape, -1)
-        merit = self.job.ranking.of(scores, outcome.status[settings]).mean(axis=1)
-        losers = settings[np.argsort(merit, kind="stable")[ceil_div(len(settings), 2) :]]
+        job, outcome = self.job, self.ledger.outcome
+        lanes = self.ledger.wave.reshape(-1, len(job.seeds))
+        lanes = lanes[(outcome.status[lanes] == RUNNING).any(axis=1)]
+        stopped = self.ledger.stopped(lanes.ravel())
+        now = self.scorer.at((stopped.end, stopped.origin)).reshape(
+            *lanes.shape, outcome.scores.shape[1]
+        )
+        merit = job.ranking.of(now, outcome.status[lanes]).mean(axis=1)
+        if self.ledger.config.stops_hopeless:
+            start = job.ranking.of(outcome.start_scores[lanes], outcome.status[lanes]).mean(axis=1)
+            hyper = take(job.hyper, lanes[:, 0] // len(job.seeds))
+            losers = lanes[hopeless(hyper, merit, start, self.step / job.timeline.steps)]
+        else:
+            losers = lanes[worse_half(merit)]
         losers = losers[outcome.status[losers] == RUNNING]
         for tile in self.tiles:
             tile.live &= ~np.isin(tile.lanes, losers)
@@ -167,14 +179,12 @@ class Waves:
         outcome.status[losers] = Status.PRUNED
 
     def _prepare(self, span: tuple[int, int]) -> tuple[Segments, dict[int, Future[Chunk]]]:
-        segments, seeds = self.job.timeline.segments(*span), self.job.seeds
-        groups = {tile.group for tile in self.tiles}
-        return segments, {
-            g: self.workers.submit(self.chunks.build, seeds[g], segments) for g in groups
-        }
+        segments, groups = self.job.timeline.segments(*span), {tile.group for tile in self.tiles}
+        return segments, {g: self.workers.submit(self.chunks.build, g, segments) for g in groups}
 
     def _advance(self, tile: Tile, chunk: Future[Chunk], segments: Segments) -> None:
-        tile.state, log = self.kernel(tile.state, (self.shared, chunk.result()))
+        shared = self.shared[tile.group % len(self.shared)]
+        tile.state, log = self.kernel(tile.state, (shared, chunk.result()))
         self._read_log(tile)  # the chunk before, so that an accelerator always has one queued
         tile.unread = log, segments
         tile.step = int(segments.begin[-1] + segments.full[-1] + segments.tail[-1])

@@ -16,13 +16,16 @@ from jaxdescent.trace.job import Job
 SWEEP = "job"  # the name of a fit's or a sweep's checkpoint, which a later call may extend
 
 
-def read_resume(resume: Any) -> list[Progress]:
-    if resume is None:
-        return []
+def round_of(name: str) -> str:
+    """From the name of its checkpoint, which begins with that of the search."""
+    return name.rpartition("-")[2]
+
+
+def _progress_in(resume: Any) -> list[Progress]:
     if isinstance(resume, str | os.PathLike):
         path = Path(resume).expanduser()
         if not path.is_dir():
-            return read_resume(read_result(path)[0])
+            return _progress_in(read_result(path)[0])
         files = [file for file, call in calls_in(path, SWEEP).items() if "key" in call]
         if not files:
             raise ValueError(
@@ -38,19 +41,28 @@ def read_resume(resume: Any) -> list[Progress]:
     if not resume.progress:
         raise ValueError(
             "resume holds no record to go on from. For one run of a sweep, resume the sweep itself "
-            "with just that rate. Results of tune, of several hosts, of a JAX transformation and "
-            "of format version 1 have none"
+            "with just that rate. Results of several hosts, of a JAX transformation and of format "
+            "version 1 have none"
         )
-    if isinstance(resume, Run):
-        return list(resume.progress)
-    return [progress.within(resume.outcome) for progress in resume.progress]
+    return list(resume.progress)
+
+
+def read_resume(resume: Any, is_search: bool = False) -> list[Progress]:
+    found = [] if resume is None else _progress_in(resume)
+    if found and is_search == (found[0].call.get("round", SWEEP) == SWEEP):
+        maker = "jd.fit or jd.sweep" if is_search else "jd.tune"
+        raise ValueError(
+            f"resume was made by {maker}, and this call has no record of that kind to go on from; "
+            f"pass it to {maker}, or leave it out"
+        )
+    return found
 
 
 def keys_of(jobs: list[Job]) -> list[str]:
     """Values such as lambdas all read alike, so equal keys are numbered."""
     seen: Counter[str] = Counter()
     keys = []
-    for key in map(job_key, jobs):
+    for key in (job_key(job.objective.axes, job.fixed_rate, job.folds) for job in jobs):
         keys.append(f"{key} {seen[key]}")
         seen[key] += 1
     return keys

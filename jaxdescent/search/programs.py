@@ -1,11 +1,12 @@
 """Traces the few programs that serve a table of trials, and cuts the table into their jobs."""
 
+import copy
 import dataclasses
-import functools
 import itertools
+import math
 import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdescent.core.flat import live_digest
+from jaxdescent.core.timeline import ceil_div
 from jaxdescent.core.traced import is_transformed
+from jaxdescent.runtime.identity import start_digests
+from jaxdescent.search.routing import named_by_loss, named_by_params, routed
 from jaxdescent.search.study import Study, lane_values
 from jaxdescent.search.trials import Choice, Trials
 from jaxdescent.trace.axes import (
@@ -37,41 +41,32 @@ SLOW_FACTORY = (
 )
 
 
-def _routed(study: Study, factory: Factory, trials: Trials) -> Factory:
-    """The factory, told which settings are its own. The loss and metrics name theirs."""
-    of_loss, of_optimizer = study.requested - {"key", "training", "state"}, factory.names()
-    of_metrics = study.requested_by_metrics - {"key", "training", "state"} - of_optimizer
-    known = of_loss | of_metrics | of_optimizer
-    for name in trials.values:
-        if name in of_loss and name in of_optimizer:
-            raise ValueError(
-                f"{trials.argument} has {name!r}, which both the loss and the optimizer take; "
-                "rename the loss's"
-            )
-        if name == "learning_rate" or not (name in known or factory.takes_any_name()):
-            raise ValueError(
-                f"{trials.argument} has {name!r}, which neither the loss nor the optimizer takes; "
-                f"they take {', '.join(sorted(known)) or 'no other names'}"
-            )
-    own = frozenset(trials.values.keys() - of_loss - of_metrics)
-    return dataclasses.replace(factory, axes=own, may_bundle=study.began_as > 1)
+class UnreadError(ValueError):
+    """Its `name` is that of a setting that would change nothing."""
+
+    name: str
 
 
 class Programs:
     """As many settings as possible are traced, and so run in one pass. The others are fixed, and
     each combination of them is a job.
 
-    The programs serve any rates, unless the optimizer needs its rate as a number. `count` is that
-    of all the trials that they will serve, which bounds the history of each.
+    `trials` is the first table that they serve, and `count` that of the trials in all the tables,
+    which bounds the history of each.
     """
 
     def __init__(self, study: Study, factory: Factory, trials: Trials, count: int):
-        self._study, self._trials, self._lanes = study, trials, count * len(study.config.seeds)
+        config = study.config
+        self.study, self._trials = study, trials
+        self.lanes = count * len(config.seeds) * max(1, len(config.folds))
         # Format version 1 traced integers as floats, and a checkpoint must find its jobs again.
         self._as_floats = study.began_as == 1
-        self._factory = _routed(study, factory, trials)
+        factory = dataclasses.replace(factory, may_bundle=not self._as_floats)
+        self._factory, self._faithful = routed(config, factory, trials), set[str]()
+        self._first_values = {name: values[0] for name, values in trials.values.items()}
+        candidates = self._candidates()
         try:
-            self._choose_traced()
+            self._choose_traced(candidates)
             self.is_per_rate = False
         except NeedsNumberError as error:
             if not isinstance(trials.rates, np.ndarray):  # there is no number to give it
@@ -79,93 +74,107 @@ class Programs:
             self.is_per_rate = True
         if self.is_per_rate:  # tried out here, so that an error of its own stands alone
             self._factory = self._factory.at(float(trials.rates[0]))
-            self._choose_traced()
+            self._choose_traced(candidates)
         for name, values in trials.values.items():
-            can_tell = trials.argument != "grid" or len(set(map(repr, values))) > 1
-            if can_tell and not self._is_read(name, in_evaluation=False):
-                raise ValueError(
+            can_tell = trials.argument in ("trials", "settings") or len(set(map(repr, values))) > 1
+            if can_tell and name not in config.varied and not self._is_read(name, False):
+                unread = UnreadError(
                     f"{trials.argument} has {name!r}, but no traced program reads it, so it would "
-                    "change nothing; check its spelling, and that the loss or the optimizer uses it"
+                    "change nothing; check its spelling, and that whoever names it uses it"
                 )
+                unread.name = name
+                raise unread
+        # So many jobs share the trials of a round.
+        self._sharers = (
+            count if self.is_per_rate else math.prod(len(trials.values[n]) for n in self.fixed)
+        )
         self.unranked = tuple(self._read_by_the_score())
 
     @property
     def first(self) -> Job:
         return next(iter(self._samples.values()))
 
-    def _values(self, choice: Choice) -> dict[str, Any]:
-        return {n: self._trials.values[n][i] for n, i in zip(self._fixed, choice, strict=True)}
+    def changed(self, **arguments: Any) -> "Programs":
+        """The same, for a call that differs in these, as in its seeds."""
+        other = copy.copy(self)
+        other.study = Study(dataclasses.replace(self.study.config, **arguments), [])
+        other._samples = {}
+        return other
 
-    def _sample(self, fixed: dict[str, Any], factory: Factory) -> Job:
+    def _values(self, choice: Choice) -> dict[str, Any]:
+        return {n: self._trials.values[n][i] for n, i in zip(self.fixed, choice, strict=True)}
+
+    def _sample(self, fixed: dict[str, Any], factory: Factory, fold_set: int = 0) -> Job:
         """A job of one trial."""
         trials, xp = self._trials, jnp if is_transformed() else np
         rate = trials.rates[:1] if factory.number is None else np.ones(1)
         traced = tuple(name for name in self._traced if name not in fixed)
         hyper = [rate, *(xp.asarray(trials.values[name][0], float)[None] for name in traced)]
-        whole = (n for n in traced if are_integers(trials.values[n]) and not self._as_floats)
-        return self._study.job(factory, hyper, Axes(traced, fixed, frozenset(whole)), self._lanes)
+        whole = frozenset(traced) & self._integers
+        axes, folds = Axes(traced, fixed, whole), self.study.fold_sets[fold_set]
+        return self.study.job(factory, self._first_values, hyper, axes, self.lanes, folds)
 
-    def _could_be_traced(self, name: str) -> bool:
-        values = self._trials.values[name]
-        is_few = self._trials.argument == "grid" and len(values) <= FEW_INTEGERS
-        dtype = float if self._as_floats else self._study.start.dtype
-        return fits_in_lanes(values, dtype) and not (is_few and are_integers(values))
+    def _candidates(self) -> list[str]:
+        """The settings that might be traced."""
+        study, trials = self.study, self._trials
+        shaping = named_by_params(study.config) | study.config.varied
+        dtype = float if self._as_floats else study.start(self._first_values).dtype
+        columns = {
+            n: x for n, x in trials.values.items() if n not in shaping and fits_in_lanes(x, dtype)
+        }
+        whole = {name for name, values in columns.items() if are_integers(values)}
+        self._integers = frozenset(() if self._as_floats else whole)
+        for call in study.earlier_calls.values():  # so that its jobs match
+            return [name for name in call["traced"] if name in columns]
+        few = {n for n in whole if trials.argument == "grid" and len(columns[n]) <= FEW_INTEGERS}
+        return [name for name in columns if name not in few]
 
     def _is_faithful(self, name: str) -> bool:
         """Whether tracing this setting gives what its plain values would."""
         values, jobs = self._trials.values[name], self._samples.values()
         if not self._is_read(name, in_evaluation=False):  # it may be read as text, or a dict's key
-            return self._as_floats or len(values) > MOST_TRIES
+            return self._as_floats or len(values) > MOST_TRIES or name in self._faithful
         if self._as_floats or isinstance(values[0], jax.core.Tracer):
             return True
         largest = abs(max(values, key=abs))
-        is_whole = name in self.first.objective.axes.integers
-        return not is_whole or all(keeps_integers_exact(job, name, largest) for job in jobs)
+        return name not in self._integers or all(
+            keeps_integers_exact(j, name, largest) for j in jobs
+        )
 
     def _types_do_not_matter(self) -> bool:
         """The caller's code may test a setting's type, and do something else with a number."""
         trusted = self._factory.axes if self._factory.is_a_librarys else frozenset()
-        columns = {
-            name: values
-            for name, values in self._trials.values.items()
-            if name in self._traced and name not in trusted
-            if not isinstance(values[0], jax.core.Tracer)
-        }
-        return (
-            self._as_floats
-            or not columns
-            or all(traces_faithfully(job, self._factory, columns) for job in self._samples.values())
-        )
+        for job in () if self._as_floats else self._samples.values():
+            columns = {
+                name: values
+                for name, values in self._trials.values.items()
+                if name in self._traced and (name not in trusted or job.objective.reads(name))
+                if not isinstance(values[0], jax.core.Tracer)
+            }
+            if columns and not traces_faithfully(job, self._factory, columns):
+                return False
+        return True
 
-    def _choose_traced(self) -> None:
-        candidates = list(filter(self._could_be_traced, self._trials.values))
-        if (
-            earlier := self._study.earlier_call.get("traced")
-        ) is not None:  # so that its jobs match
-            candidates = [
-                name
-                for name in earlier
-                if name in self._trials.values
-                and fits_in_lanes(self._trials.values[name], self._study.start.dtype)
-            ]
+    def _choose_traced(self, candidates: Sequence[str]) -> None:
         for count in range(len(candidates), -1, -1):
             for self._traced in itertools.combinations(candidates, count):
-                self._fixed = [name for name in self._trials.values if name not in self._traced]
+                self.fixed = [name for name in self._trials.values if name not in self._traced]
                 try:
                     self._samples = {
                         choice: self._sample(self._values(choice), self._factory)
-                        for choice in self._trials.choices(self._fixed)
+                        for choice in self._trials.choices(self.fixed)
                     }
                 except Exception as error:  # a traced value can upset plain Python in any way
                     if not count or isinstance(error, MemoryError):
                         raise
                     continue
                 if all(map(self._is_faithful, self._traced)) and self._types_do_not_matter():
+                    self._faithful = set(self._traced)
                     return
 
     def _variations(self, choice: Choice, name: str) -> Iterator[Job]:
         """The sample with other values of one fixed setting."""
-        values, axis = self._trials.values[name], self._fixed.index(name)
+        values, axis = self._trials.values[name], self.fixed.index(name)
         for place, value in enumerate(values):
             varied = (*choice[:axis], place, *choice[axis + 1 :])
             if varied != choice:
@@ -179,12 +188,14 @@ class Programs:
         """By any program, or by the loss in evaluation."""
         if name in self._traced:
             return any(reads_traced(job, name, in_evaluation) for job in self._samples.values())
-        values = self._trials.values[name]
-        if len(values) == 1 and not isinstance(values[0], numbers.Real):
+        values, is_of_start = self._trials.values[name], name in named_by_params(self.study.config)
+        if len(values) == 1 and (is_of_start or not isinstance(values[0], numbers.Real)):
             return True  # there is no other value to tell by
 
-        def digests(job: Job) -> list[str]:
-            return list(map(live_digest, functions_of(job, in_evaluation)))
+        def digests(job: Job) -> list[Any]:
+            clock = [job.clock.schedule] if job.clock.schedule and not in_evaluation else []
+            starts = start_digests(job).tolist() if is_of_start else []
+            return [*map(live_digest, functions_of(job, in_evaluation) + clock), *starts]
 
         samples = list(self._samples.items())
         for choice, job in samples if self._trials.places is None else samples[:MOST_TRIES]:
@@ -198,11 +209,13 @@ class Programs:
 
     def _read_by_the_score(self) -> Iterator[str]:
         """The settings at each value of which the default score means something else."""
-        study = self._study
+        config = self.study.config
+        # What shapes the params is part of the model, which the loss must know to apply it.
+        of_loss = named_by_loss(config) - named_by_params(config)
         for name, values in self._trials.values.items():
-            could_be = not study.config.select and name in study.requested and len(values) > 1
+            could_be = not config.select and name in of_loss and len(values) > 1
             if could_be and self._is_read(name, in_evaluation=True):
-                if study.validation.count:
+                if config.holds_out:
                     raise ValueError(
                         f"{self._trials.argument} has {name!r}, which the loss reads in evaluation "
                         f"too, so the validation loss would mean something else at each {name}: a "
@@ -212,26 +225,45 @@ class Programs:
                     )
                 yield name
 
-    def _filled(self, sample: Job, trials: Trials, rows: np.ndarray) -> tuple[Job, np.ndarray]:
+    def _filled(
+        self, choice: Choice, factory: Factory, rows: np.ndarray
+    ) -> Iterator[tuple[Job, np.ndarray]]:
+        config, trials = self.study.config, self._trials
         hyper = [trials.column(name, rows) for name in ("learning_rate", *self._traced)]
         hyper[0] = np.ones(len(rows)) if self.is_per_rate else hyper[0]
-        hyper = lane_values(hyper, self._traced, self._study.start.dtype)
-        seeds = len(sample.seeds)
-        return dataclasses.replace(sample, hyper=hyper), (
-            rows[:, None] * seeds + np.arange(seeds)
-        ).ravel()
+        seeds, typical = len(config.seeds), config.typical_round
+        runs = (rows[:, None] * seeds + np.arange(seeds)).reshape(-1, 1)
+        for number, folds in enumerate(self.study.fold_sets):
+            is_sampled = not (number or self.is_per_rate)
+            job = (
+                self._samples[choice]
+                if is_sampled
+                else self._sample(self._values(choice), factory, number)
+            )
+            job = dataclasses.replace(
+                job,
+                hyper=lane_values(hyper, self._traced, job.objective.dtype),
+                typical_round=typical and (ceil_div(typical[0], self._sharers), typical[1]),
+            )
+            yield job, (runs * max(1, len(config.folds)) + (folds or 0)).ravel()
 
     def jobs(self, trials: Trials) -> list[tuple[Job, np.ndarray]]:
-        """Each job, with the numbers that its lanes have in the whole table."""
-        rows_with = functools.partial(trials.rows_with, self._fixed)
-        if not self.is_per_rate:
-            return [self._filled(job, trials, rows_with(c)) for c, job in self._samples.items()]
-        warnings.warn(SLOW_FACTORY, stacklevel=5)
-        found = []
+        """Each job, with the numbers that its lanes have in the whole table.
+
+        Jobs that differ only in their folds follow one another.
+        """
+        is_known, self._trials = self._samples and trials.values is self._trials.values, trials
+        if not is_known:
+            self._choose_traced(self._traced)
+        if self.is_per_rate:
+            warnings.warn(SLOW_FACTORY, stacklevel=5)
+        found: list[tuple[Job, np.ndarray]] = []
         for choice in self._samples:
-            rows = rows_with(choice)
+            rows = trials.rows_with(self.fixed, choice)
+            if not self.is_per_rate:
+                found += self._filled(choice, self._factory, rows)
+                continue
             rates = trials.column("learning_rate", rows)
             for rate in dict.fromkeys(rates.tolist()):
-                sample = self._sample(self._values(choice), self._factory.at(rate))
-                found.append(self._filled(sample, trials, rows[rates == rate]))
+                found += self._filled(choice, self._factory.at(rate), rows[rates == rate])
         return found

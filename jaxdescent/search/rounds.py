@@ -1,140 +1,163 @@
-"""The rounds of `tune`: brackets the best rate, refines it, and has it confirmed."""
+"""What a search has run so far: its rounds of trials, and its finalists on other seeds."""
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
-from jaxdescent.results.curves import Curves
 from jaxdescent.results.interrupted import Interrupted
+from jaxdescent.results.noise import Confirmation, spikes
+from jaxdescent.results.record import Part
 from jaxdescent.results.sweep import Sweep
-from jaxdescent.runtime.checkpoint import calls_in
-from jaxdescent.runtime.identity import OtherCallError
-from jaxdescent.search.confirmation import confirmed
-from jaxdescent.search.running import Search
-from jaxdescent.search.trials import read_grid
-from jaxdescent.trace.checks import whole_number
-from jaxdescent.trace.config import Config
-from jaxdescent.trace.job import merge
+from jaxdescent.search.programs import Programs
+from jaxdescent.search.running import holding_its_best, run_trials, trials_among
+from jaxdescent.search.trials import Trials
 
-MOST_RATES = 32
-# Powers of ten for the first round: close together where the best rate usually is, with
-# outposts that catch a problem at any other scale.
-_OPENING = (-9, -7.5, -6, -5, -4, -3.5, -3, -2.5, -2, -1.5, -1, -0.5, 0, 1, 4, 8)
-_WIDENING = 2.5  # decades added past an edge
-_LOWEST = -24  # the power of ten below which no search goes on
-_NARROW = 1.6  # decades that one round can refine well enough
+OTHER_SEEDS, ENOUGH_SEEDS = 2, 9  # a finalist gets the first, unless the caller gave the second
+FIRST_SEED = 10**6  # far from those that people try next, which thus stay fresh
+STEADY = 0.05  # the spread over seeds, as a share of the score or of its gain
 
 
-def _combined(parts: list[Sweep]) -> Sweep:
-    """The rounds as one sweep, by rising rate."""
-    rates = np.concatenate([part.learning_rates for part in parts])
-    per_rate = math.prod(parts[0].shape[1:])
-    lanes = np.argsort(np.argsort(rates))[:, None] * per_rate + np.arange(per_rate)
-    shares = np.split(lanes, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+def _renumbered(parts: Sequence[Part], numbers: np.ndarray) -> tuple[Part, ...]:
+    return tuple(part._replace(numbers=numbers[part.numbers]) for part in parts)
+
+
+def _joined(first: Sweep, second: Sweep) -> Sweep:
     return dataclasses.replace(
-        parts[-1],
-        learning_rates=np.sort(rates),
-        seconds=sum(part.seconds for part in parts),
-        fault=parts[0].fault if all(part.fault for part in parts) else "",
-        progress=(),  # its rounds could not be told apart again
-        outcome=merge([part.outcome for part in parts], [share.reshape(-1) for share in shares]),
+        first,
+        learning_rates=np.concatenate([first.learning_rates, second.learning_rates]),
+        trials={name: column + second.trials[name] for name, column in first.trials.items()},
+        engine="+".join(dict.fromkeys(f"{first.engine}+{second.engine}".split("+"))),
+        seconds=first.seconds + second.seconds,
+        is_random=first.is_random or second.is_random,
+        parts=first.parts + _renumbered(second.parts, first.lanes.size + second.lanes.ravel()),
     )
 
 
-def _promising(tried: Sweep) -> list[int]:
-    """The places of the rates to refine around."""
-    if tried.fault:  # no rate can help, so there is no reason to go further afield
-        return [len(tried) // 2]
-    if tried.best_index is None:
-        return [0]
-    means, best = tried.along_rates(tried.merit).mean(axis=1), tried.best_index[0]
-    if "no_progress" in tried.verdict.flags:
-        # Rates that changed nothing are too small, so the answer lies above the last of them.
-        start = tried.ranking.sign * tried.outcome.start_scores[:, tried.ranking.column]
-        start = tried.along_rates(start.reshape(tried.shape)).mean(axis=1)
-        unmoved = np.isclose(means, start, rtol=1e-5, atol=0)
-        return [max(0, int(np.argmin(np.append(unmoved, False))) - 1)]
-    # Past the first valley, a better score may be luck.
-    halfway = (means[np.isfinite(means)][0] + means[best]) / 2
-    valleys = np.flatnonzero((means[:best] < means[1 : best + 1]) & (means[:best] < halfway))
-    return [int(valleys[0]), best] if len(valleys) and tried.is_random else [best]
+def _by_rising_rate(sweep: Sweep) -> Sweep:
+    ranks = np.argsort(np.argsort(sweep.learning_rates, kind="stable"))
+    lanes, repeats, confirmation = sweep.lanes[ranks].ravel(), sweep.shape[-1], sweep.confirmation
+    if confirmation is not None:
+        settings = lanes[::repeats] // repeats
+        moved = {
+            "settings": settings[confirmation.settings],
+            "winner": int(settings[confirmation.winner]),
+        }
+        confirmation = confirmation._replace(**moved)
+    rates, parts = np.sort(sweep.learning_rates), _renumbered(sweep.parts, lanes)
+    return dataclasses.replace(sweep, learning_rates=rates, parts=parts, confirmation=confirmation)
 
 
-def _refined(tried: Sweep, places: list[int], left: int) -> np.ndarray:
-    powers = np.log10(tried.learning_rates)
-    bounds = np.concatenate([[powers[0] - _WIDENING], powers, [powers[-1] + _WIDENING]])
-    found = []
-    for place, share in zip(places, np.array_split(np.arange(left), len(places)), strict=True):
-        low, middle, high = bounds[place : place + 3]
-        count = len(share) if high - low <= _NARROW or len(share) < 4 else len(share) // 2
-        below = round(count * (middle - low) / (high - low))
-        sides = np.linspace(low, middle, below + 2), np.linspace(middle, high, count - below + 2)
-        found += [side[1:-1] for side in sides]
-    return 10.0 ** np.concatenate(found)
+def _unrest(sweep: Sweep) -> np.ndarray:
+    """For each setting, how far the curve of its score jumped about."""
 
-
-def _lowest_does_harm(tried: Sweep) -> bool:
-    with np.errstate(all="ignore"):
-        return bool(Curves(tried).direction()[0] > 0)
-
-
-def _next_rates(tried: Sweep, left: int) -> Iterator[np.ndarray]:
-    """Our choice, then all that a checkpoint of format version 1 might hold in its place."""
-    lowest = np.log10(tried.learning_rates[0])
-    if not tried.fault and lowest > _LOWEST and _lowest_does_harm(tried):
-        # Even the lowest rate does harm, so any good score above it may be a lucky landing.
-        yield 10.0 ** (lowest - 2 * np.arange(1, min(4, (left + 1) // 2) + 1))
-    else:
-        yield _refined(tried, _promising(tried), left)
-    yield from (_refined(tried, [place], left) for place in range(len(tried)))
-
-
-def _run_round(search: Search, choices: Iterator[np.ndarray], name: str) -> Sweep:
-    refusals = []
-    for rates in choices:
-        try:
-            return search.run(search.trials.at_rates(rates), name)
-        except OtherCallError as refusal:
-            if refusal.different != ["learning_rates"]:
-                raise
-            refusals.append(refusal)
-    raise refusals[0]
-
-
-def prepare_search(config: Config, grid: Any, max_rates: int) -> Search:
-    """Its trials are those of the first round."""
-    if config.keep == "state":
-        raise ValueError(
-            "keep is 'state', but a search cannot be resumed; give 'all' or 'best', or pass the "
-            "winning rate to jd.sweep with keep='state'"
+    def read(part: Part, rows: np.ndarray) -> np.ndarray:
+        evaluated = part.evaluated(part.outcome.evaluations[rows])
+        has_evaluations = sweep.select in evaluated and len(part.evaluation_steps) > 0
+        curves = (
+            evaluated[sweep.select]
+            if has_evaluations
+            else part.mean_losses(part.outcome.losses[rows])
         )
-    most = whole_number("max_rates", max_rates, 8)
-    spread = np.linspace(0, len(_OPENING) - 1, (most + 1) // 2)
-    trials = read_grid(10.0 ** np.interp(spread, range(len(_OPENING)), _OPENING), grid)
-    return Search(config, trials, most * math.prod(trials.shape[1:]))
+        is_whole = part.outcome.steps[rows] == part.history_steps[-1]
+        return spikes(sweep.ranking.sign * curves) * is_whole
+
+    return sweep.gathered(sweep.lanes, read).mean(axis=-1).ravel()
 
 
-def run_search(search: Search, max_rates: int, name: str) -> Sweep:
-    choices = iter([search.trials.rates])
-    parts: list[Sweep] = []
-    while True:
-        label = f"{name}-round{len(parts) + 1}"
+class Rounds:
+    """`tried` has the trials in the order of their rounds, so a setting keeps its number."""
+
+    tried: Sweep
+
+    def __init__(self, programs: Programs, name: str):
+        self.programs, self.config, self._name = programs, programs.study.config, name
+        self.count = 0
+        self.others: dict[int, np.ndarray] = {}  # each finalist's merit on the other seeds
+        self.unrest = np.zeros(0)
+
+    @property
+    def last_name(self) -> str:
+        return f"{self._name}-round{self.count}"
+
+    def _add(self, new: Sweep) -> None:
+        self.tried = _joined(self.tried, new) if self.count else new
+        self.count += 1
+
+    def run(self, trials: Trials, is_wide: bool = False) -> None:
+        name = f"{self._name}-round{self.count + 1}"
         try:
-            parts.append(_run_round(search, choices, label))
+            new = run_trials(self.programs, trials, name, is_wide=is_wide, explains=not self.count)
         except Interrupted as stop:
-            raise Interrupted(_combined([*parts, stop.partial])) from None
-        tried = _combined(parts)
-        if len(tried) >= max_rates:
-            break
-        choices = _next_rates(tried, int(max_rates) - len(tried))
-    # A search that format version 1 finished keeps its winner: later work may rest on it.
-    saved = calls_in(search.config.checkpoint, label) if search.config.checkpoint else {}
-    if any("began_as" not in call for call in saved.values()):
-        return tried
-    try:
-        return confirmed(search.config, tried, name)
-    except Interrupted:
-        raise Interrupted(tried) from None
+            self._add(stop.partial)
+            raise
+        self._add(new)
+        # With patience a run returns its best params, wherever its curve went afterwards.
+        counts = self.can_confirm and not self.config.patience
+        self.unrest = np.append(self.unrest, _unrest(new) if counts else np.zeros(new.means.size))
+
+    @property
+    def can_confirm(self) -> bool:
+        return self.tried.is_random and len(self.tried.seeds) < ENOUGH_SEEDS
+
+    @cached_property
+    def _on_other_seeds(self) -> Programs:
+        # Searches from different seeds must not all meet the same luck here.
+        first = FIRST_SEED + int(self.config.seeds[0]) % 2**24 * 32
+        seeds = np.setdiff1d(np.arange(first, first + 32, dtype=np.uint32), self.config.seeds)
+        return self.programs.changed(seeds=seeds[:OTHER_SEEDS], halvings=0)
+
+    def confirm(self, settings: Sequence[int]) -> None:
+        trials, name = trials_among(self.tried, settings), f"{self._name}-confirm{len(self.others)}"
+        runs = run_trials(self._on_other_seeds, trials, name, explains=False)
+        self.others.update(zip(map(int, settings), runs.merit, strict=True))
+        self.unrest[list(settings)] += (_unrest(runs) - self.unrest[list(settings)]) * 2 / 3
+        self.tried = dataclasses.replace(self.tried, seconds=self.tried.seconds + runs.seconds)
+
+    def samples(self, setting: int) -> np.ndarray:
+        own = self.tried.merit.reshape(-1, len(self.tried.seeds))[setting]
+        return np.append(own, self.others.get(setting, []))
+
+    def noise(self, setting: int) -> float:
+        """Its spread over seeds: NaN if it has too few, and infinite if one failed."""
+        samples = self.samples(setting)
+        if not self.tried.is_random or len(samples) < 3:
+            return math.nan if self.tried.is_random else 0
+        return float(samples.std(ddof=1)) if np.isfinite(samples).all() else math.inf
+
+    def gain(self, setting: int) -> float:
+        ranking, starts = self.tried.ranking, self.tried.start_scores
+        start = starts.reshape(self.tried.means.size, -1, starts.shape[-1])[
+            setting, :, ranking.column
+        ]
+        return float(ranking.sign * start.mean(dtype=float) - self.tried.means.ravel()[setting])
+
+    def is_steady(self, setting: int) -> bool:
+        scale = np.fmin(abs(self.samples(setting).mean()), self.gain(setting))
+        return bool(self.noise(setting) <= STEADY * scale)
+
+    def cautious(self, setting: int) -> float:
+        """A finalist's mean over all its seeds, once it has paid for its noise and its unrest."""
+        noise = self.noise(setting)
+        unrest = (
+            min(self.unrest[setting], 2 * noise)
+            if self.is_steady(setting)
+            else self.unrest[setting]
+        )
+        return float(self.samples(setting).mean() + noise / 2 + unrest)
+
+    def so_far(self) -> Sweep:
+        return self.tried if self.tried.trials else _by_rising_rate(self.tried)
+
+    def result(self, winner: int | None) -> Sweep:
+        """Without a `winner` among the finalists, the lowest mean wins."""
+        if winner in self.others and winner is not None:
+            seeds, merit = (
+                self._on_other_seeds.study.config.seeds,
+                np.array(list(self.others.values())),
+            )
+            confirmation = Confirmation(np.array(list(self.others)), seeds, merit, winner)
+            self.tried = dataclasses.replace(self.tried, confirmation=confirmation)
+        return holding_its_best(self.programs, self.so_far(), self._name)

@@ -1,97 +1,150 @@
 """Runs a table of trials, and gives the `Sweep`."""
 
+import dataclasses
 import math
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
 
 import jax
+import numpy as np
 
+from jaxdescent.core.state import Status
 from jaxdescent.core.traced import is_transformed
 from jaxdescent.results.interrupted import Interrupted
 from jaxdescent.results.sweep import Sweep
-from jaxdescent.runtime.diagnosis import diagnose
+from jaxdescent.runtime.diagnosis import diagnose, lowered_its_loss
 from jaxdescent.runtime.hosts import run_on_hosts
 from jaxdescent.runtime.landscape import Deferred, stability_limit
 from jaxdescent.runtime.ledger import Ledger, refuse_if_too_large
-from jaxdescent.search.earlier import SWEEP
+from jaxdescent.runtime.loop import Earlier
+from jaxdescent.runtime.progress import Progress
+from jaxdescent.runtime.pruning import hopeless_rungs
+from jaxdescent.search.earlier import SWEEP, round_of
 from jaxdescent.search.programs import SLOW_FACTORY, Programs
 from jaxdescent.search.study import Study
-from jaxdescent.search.trials import Trials
+from jaxdescent.search.trials import Trials, listed_trials
 from jaxdescent.trace.config import Config
-from jaxdescent.trace.job import merge
+from jaxdescent.trace.job import Job
 from jaxdescent.trace.optimizers import read_optimizer
 
 
-class Search:
-    """A call, traced once and ready to run its settings at any rates.
-
-    `count` is that of all the trials that it will run, if these are only the first of them.
-    """
-
-    def __init__(self, config: Config, trials: Trials, count: int = 0, resume: Any = None):
-        if is_transformed():
-            raise TypeError(
-                "a sweep runs on the host, and this call is inside a JAX transformation; move it "
-                "outside, or use jax.vmap over jd.fit"
-            )
-        factory, count = read_optimizer(config.optimizer), count or trials.count
-        if factory.is_built:
-            raise TypeError(
-                "optimizer is already built, so its rate cannot be swept; pass the factory: "
-                "optax.adam rather than optax.adam(1e-3)"
-            )
-        self.config, self.trials, self.study = config, trials, Study(config, trials.values, resume)
-        self._programs = Programs(self.study, factory, trials, count)
-        lanes, limit = count * len(config.seeds), self.study.machine.host_memory
-        refuse_if_too_large(self._programs.first, lanes, config.keep, limit)
-
-    @cached_property
-    def _stability_limit(self) -> Deferred:
-        return stability_limit(self._programs.first)
-
-    def run(self, trials: Trials, name: str = SWEEP, scores_only: bool = False) -> Sweep:
-        """`name` is that of its checkpoint. `scores_only` spares what a verdict would need."""
-        config, study, programs = self.config, self.study, self._programs
-        jobs, numbers = zip(*programs.jobs(trials), strict=True)
-        earlier = study.earlier_work(list(jobs), name, trials.description, may_shrink=True)
-        ran: dict[int, Ledger] = {}
-        # Those with earlier work go first, so that another call is refused before anything is done.
-        for place in sorted(range(len(jobs)), key=lambda place: not earlier[place].exists):
-            ran[place] = run_on_hosts(jobs[place], config, study.machine, earlier[place])
-            if ran[place].was_interrupted:
-                break
-        ledgers = list(ran.values())
-        everyone = [ran.get(n) or earlier[n].ledger(job, config) for n, job in enumerate(jobs)]
-        outcome = merge([ledger.outcome for ledger in everyone], numbers)
-        pairs = zip(everyone, numbers, strict=True)
-        is_recorded = not scores_only and jax.process_count() == 1
-        progress = [
-            ledger.lasting_progress()._replace(outcome=None, numbers=n)
-            for ledger, n in pairs
-            if is_recorded
-        ]
-        reasons = [ledger.engine_reason for ledger in ledgers] + [
-            SLOW_FACTORY
-        ] * programs.is_per_rate
-        result = Sweep(
-            learning_rates=trials.rates,
-            grid=trials.values if trials.places is None else {},
-            trials=trials.listed,
-            seeds=config.seeds,
-            engine="+".join(dict.fromkeys(ledger.engine for ledger in ledgers)),
-            engine_reason="; ".join(dict.fromkeys(reasons)),
-            seconds=sum(ledger.seconds for ledger in ledgers),
-            has_data=study.data.count > 0,
-            is_plain_descent=not (programs.first.program.init.outputs or config.schedule),
-            legend=study.legend(programs.first),
-            ranking=study.ranking,
-            outcome=outcome,
-            stability_limit=Deferred.known(math.nan) if scores_only else self._stability_limit,
-            is_random=any(study.is_random(job) for job in jobs),
-            progress=tuple(progress),
-            unranked=programs.unranked,
-            fault="" if scores_only else diagnose(jobs[0], outcome, study.machine.memory),
+def prepare(config: Config, trials: Trials, resumed: list[Progress], count: int = 0) -> Programs:
+    """`count` is that of all the trials that will run, if these are only the first of them."""
+    if is_transformed():
+        raise TypeError(
+            "a sweep runs on the host, and this call is inside a JAX transformation; move it "
+            "outside, or use jax.vmap over jd.fit"
         )
-        if ledgers[-1].was_interrupted:
-            raise Interrupted(result)
-        return result
+    factory = read_optimizer(config.optimizer)
+    if factory.is_built:
+        raise TypeError(
+            "optimizer is already built, so its rate cannot be swept; pass the factory: "
+            "optax.adam rather than optax.adam(1e-3)"
+        )
+    programs = Programs(Study(config, resumed), factory, trials, count or trials.count)
+    limit = programs.study.machine.host_memory
+    refuse_if_too_large(programs.first, programs.lanes, config.keep, limit)
+    return programs
+
+
+def _run_jobs(study: Study, jobs: list[Job], earlier: list[Earlier]) -> dict[int, Ledger]:
+    """By their places, until Ctrl-C."""
+    ran: dict[int, Ledger] = {}
+    # Those with earlier work go first, so that another call is refused before anything is done.
+    for place in sorted(range(len(jobs)), key=lambda place: not earlier[place].exists):
+        job, leader = jobs[place], ran.get(place - place % len(study.fold_sets))
+        if leader is not None and job.timeline.rungs:  # all the folds of a setting share its fate
+            is_pruned = leader.outcome.status.reshape(len(job.hyper[0]), -1) == Status.PRUNED
+            job = dataclasses.replace(job, dropped=is_pruned.any(axis=1))
+        ran[place] = run_on_hosts(job, study.config, study.machine, earlier[place])
+        if ran[place].was_interrupted:
+            break
+    return ran
+
+
+def _fault(study: Study, jobs: Sequence[Job], ledgers: Sequence[Ledger]) -> str:
+    """It must hold at both ends of the table."""
+    if any(lowered_its_loss(ledger.outcome) for ledger in ledgers):
+        return ""
+    highest = max(job.fixed_rate or 0 for job in jobs)
+    places = [n for n, job in enumerate(jobs) if (job.fixed_rate or 0) == highest]
+    ends = {
+        diagnose(jobs[n], ledgers[n].outcome, study.machine.memory) for n in {places[0], places[-1]}
+    }
+    return ends.pop() if len(ends) == 1 else ""
+
+
+def run_trials(
+    programs: Programs,
+    trials: Trials,
+    name: str = SWEEP,
+    *,
+    is_wide: bool = False,
+    explains: bool = True,
+) -> Sweep:
+    """`name` is that of its checkpoint. `is_wide` says that some of the rates must be hopeless.
+
+    Unless it `explains`, it spares what only a verdict would need.
+    """
+    study, config = programs.study, programs.study.config
+    jobs, numbers = map(list, zip(*programs.jobs(trials), strict=True))
+    for place, job in enumerate(jobs if is_wide and config.stops_hopeless else []):
+        timeline = dataclasses.replace(job.timeline, rungs=hopeless_rungs(job.timeline.steps))
+        jobs[place] = dataclasses.replace(job, timeline=timeline)
+    earlier = study.earlier_work(jobs, name, trials.description, may_shrink=True)
+    ran = _run_jobs(study, jobs, earlier)
+    ledgers = [ran.get(n) or earlier[n].ledger(job, config) for n, job in enumerate(jobs)]
+    parts = []
+    for job, ledger, own in zip(jobs, ledgers, numbers, strict=True):
+        progress = (
+            ledger.lasting_progress(round=round_of(name)) if jax.process_count() == 1 else None
+        )
+        parts.append(study.part(job, ledger.outcome, own, progress))
+    reasons = [ledger.engine_reason for ledger in ran.values()]
+    result = Sweep(
+        learning_rates=trials.rates,
+        grid=trials.values if trials.places is None else {},
+        trials=trials.listed,
+        seeds=config.seeds,
+        folds=len(config.folds),
+        engine="+".join(dict.fromkeys(ledger.engine for ledger in ran.values())),
+        engine_reason="; ".join(dict.fromkeys(reasons + [SLOW_FACTORY] * programs.is_per_rate)),
+        seconds=sum(ledger.seconds for ledger in ran.values()),
+        has_data=config.data.count > 0,
+        is_plain_descent=not any(job.program.init.outputs or job.clock.schedule for job in jobs),
+        ranking=study.ranking,
+        parts=tuple(parts),
+        stability_limit=Deferred.known(math.nan),
+        is_random=any(study.is_random(job) for job in jobs),
+        unranked=programs.unranked,
+        fault=_fault(study, jobs, ledgers) if explains else "",
+    )
+    if explains:
+        best = jobs[result.places[0][result.best_lane]] if len(jobs) > 1 else jobs[0]
+        result = dataclasses.replace(result, stability_limit=stability_limit(best))
+    if any(ledger.was_interrupted for ledger in ledgers):
+        raise Interrupted(result)
+    return result
+
+
+def trials_among(sweep: Sweep, settings: Sequence[int]) -> Trials:
+    """The settings with these numbers, as a table."""
+    rows = [sweep.settings_of(setting) for setting in settings]
+    rates = np.array([row.pop("learning_rate") for row in rows])
+    return listed_trials("trials", rates, {name: [row[name] for row in rows] for name in rows[0]})
+
+
+def holding_its_best(programs: Programs, sweep: Sweep, name: str) -> Sweep:
+    """With the params of the best setting. With `keep="best"`, each job held only its own best."""
+    if programs.study.config.keep != "best" or sweep.best_index is None:
+        return sweep
+    repeats = sweep.shape[-1]
+    setting = sweep.best_lane // repeats
+    if sweep.is_held.reshape(-1, repeats)[setting].all():
+        return sweep
+    whole, trials = programs.changed(halvings=0, keep="all"), trials_among(sweep, [setting])
+    try:
+        again = run_trials(whole, trials, f"{name}-winner", explains=False)
+    except Interrupted:
+        raise Interrupted(sweep) from None
+    parts = [p._replace(numbers=p.numbers + setting * repeats, progress=None) for p in again.parts]
+    return dataclasses.replace(sweep, parts=(*sweep.parts, *parts))

@@ -1,34 +1,25 @@
 """Runs one trial, and gives the `Run`."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import chex
 import jax
 
 from jaxdescent.core.traced import is_transformed
 from jaxdescent.results.interrupted import Interrupted
-from jaxdescent.results.run import Run, filled, opt_state_of, run_of, traced_run
+from jaxdescent.results.run import Run, filled, run_of, traced_run
 from jaxdescent.runtime.diagnosis import diagnose
 from jaxdescent.runtime.loop import run_job
 from jaxdescent.runtime.pure import run_pure
-from jaxdescent.search.earlier import SWEEP
+from jaxdescent.search.earlier import SWEEP, read_resume
 from jaxdescent.search.programs import Programs
 from jaxdescent.search.study import Study
-from jaxdescent.search.trials import read_settings
+from jaxdescent.search.trials import Trials
 from jaxdescent.trace.config import Config
-from jaxdescent.trace.optimizers import read_single
+from jaxdescent.trace.optimizers import Factory
 
 
-def run_once(
-    config: Config,
-    learning_rate: chex.Numeric | None,
-    settings: Mapping[str, Any] | None,
-    resume: Any,
-) -> Run:
-    factory, rate = read_single(config.optimizer, learning_rate)
-    trials = read_settings(rate, settings)
-    study = Study(config, trials.values, resume)
+def run_once(config: Config, factory: Factory, trials: Trials, resume: Any) -> Run:
+    study, rate = Study(config, read_resume(resume)), trials.rates[0]
     job = Programs(study, factory, trials, 1).first
     values = {k: v[0] for k, v in trials.values.items()}
     shown_rate = None if factory.is_built or factory.has_own_rate else rate
@@ -40,7 +31,9 @@ def run_once(
             )
         outcome, lane = run_pure(job)
         return traced_run(
-            study.legend(job), outcome, shown_rate, filled(job.opt_state, jax.tree.leaves(lane))
+            study.part(job, outcome, None, None),
+            shown_rate,
+            filled(job.opt_state, jax.tree.leaves(lane)),
         )
     (earlier,) = study.earlier_work([job], SWEEP, trials.description, may_shrink=False)
     ledger = run_job(job, config, study.machine, earlier)
@@ -48,13 +41,11 @@ def run_once(
     outcome = ledger.outcome
     got_worse = outcome.scores[0, 0] > outcome.start_scores[0, 0]
     run = run_of(
-        study.legend(job),
-        outcome,
+        study.part(job, outcome, None, progress),
         0,
         shown_rate,
         values,
         progress=(progress,),
-        opt_state=opt_state_of(progress, 0),
         seed=int(job.seeds[0]),
         engine=ledger.engine,
         engine_reason=ledger.engine_reason,

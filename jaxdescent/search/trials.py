@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -21,7 +21,7 @@ Choice = tuple[int, ...]  # for each of some settings, the place of one of its v
 class Trials:
     """Unless `places` lists the rows, they are all combinations of the rates and the values."""
 
-    argument: Literal["grid", "trials", "settings"]  # that the caller gave them in
+    argument: Literal["grid", "trials", "settings", "space"]  # that the caller gave them in
     rates: np.ndarray
     values: dict[str, list[Any]]
     places: dict[str, np.ndarray] | None = None  # in `values`, for each row
@@ -73,7 +73,7 @@ class Trials:
         return re.sub(r" at 0x\w+", "", repr(self.values if self.places is None else self.listed))
 
 
-def _plain(value: Any, name: str) -> Any:
+def plain_value(value: Any, name: str) -> Any:
     if isinstance(value, np.generic | jax.Array) and not value.shape:
         value = value if isinstance(value, jax.core.Tracer) else value.item()
     if isinstance(value, float) and math.isnan(value):
@@ -93,7 +93,7 @@ def _columns(argument: str, table: Any, example: str) -> dict[str, list[Any]]:
             raise ValueError(
                 f"{argument}[{name!r}] is {values!r}; give a list of one or more values"
             )
-        columns[name] = [_plain(value, f"{argument}[{name!r}]") for value in values]
+        columns[name] = [plain_value(value, f"{argument}[{name!r}]") for value in values]
     return columns
 
 
@@ -102,15 +102,25 @@ def read_grid(rates: np.ndarray, grid: Any) -> Trials:
     return Trials("grid", rates, _columns("grid", {} if grid is None else grid, example))
 
 
-def at_one_point(rates: np.ndarray, settings: Mapping[str, Any]) -> Trials:
-    """Of a grid that has been read."""
-    return Trials("grid", rates, {name: [value] for name, value in settings.items()})
+def identity_of(value: Any) -> Hashable:
+    """Equal for values that are surely the same. Keep the value alive for as long as this."""
+    return repr(value) if isinstance(value, int | float | str | None) else id(value)
+
+
+def listed_trials(argument: Any, rates: np.ndarray, columns: Mapping[str, list[Any]]) -> Trials:
+    values, places = {}, {}
+    for name, column in columns.items():
+        keys = list(map(identity_of, column))
+        distinct = dict(zip(keys, column, strict=True))
+        place_of = {key: place for place, key in enumerate(distinct)}
+        values[name], places[name] = list(distinct.values()), np.array([place_of[k] for k in keys])
+    return Trials(argument, rates, values, places)
 
 
 def read_settings(rate: Any, settings: Any) -> Trials:
     if not isinstance(settings, Mapping | None):
         raise TypeError(f"settings is {settings!r}; give a dict such as {{'b1': 0.8}}")
-    values = {name: [_plain(x, f"settings[{name!r}]")] for name, x in (settings or {}).items()}
+    values = {name: [plain_value(x, f"settings[{name!r}]")] for name, x in (settings or {}).items()}
     return Trials("settings", rate[None], values)
 
 
@@ -122,16 +132,10 @@ def read_table(table: Any) -> Trials:
     if "learning_rate" not in columns:
         raise ValueError(f"trials has the columns {list(columns)}; add one named 'learning_rate'")
     rates = non_negative("trials['learning_rate']", columns.pop("learning_rate"), 1)
-    values, places = {}, {}
     for name, column in columns.items():
         if len(column) != len(rates):
             raise ValueError(
                 f"trials has {len(rates)} rates but {len(column)} values of {name!r}; give columns "
                 "of one length, or use grid= for all combinations"
             )
-        is_simple = [isinstance(x, int | float | str | None) for x in column]
-        keys = [repr(x) if simple else id(x) for x, simple in zip(column, is_simple, strict=True)]
-        distinct = dict(zip(keys, column, strict=True))
-        place_of = {key: place for place, key in enumerate(distinct)}
-        values[name], places[name] = list(distinct.values()), np.array([place_of[k] for k in keys])
-    return Trials("trials", rates, values, places)
+    return listed_trials("trials", rates, columns)

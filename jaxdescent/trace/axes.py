@@ -142,6 +142,7 @@ def _undifferentiated(job: Job, factory: Factory | None, plain: Mapping[str, Any
         trace(objective.train, point, batch, key),
         trace(scoring, point, rows_of(measure.traced), key),
     ]
+    found += [trace(objective.factor, point, np.int32(0))] if objective.schedule else []
     return found + (
         [*trace_optimizer(factory, objective, point, None, [(batch, key)])[:2]] if factory else []
     )
@@ -151,7 +152,11 @@ def traces_faithfully(job: Job, factory: Factory, columns: Mapping[str, list[Any
     """Whether the job computes what it would with these settings as plain numbers."""
     own = factory if factory.axes & columns.keys() else None
     functions = _undifferentiated(job, own, {})
-    if any(_rounds_a_result(f, _place(job, name)) for f in functions[:2] for name in columns):
+    if any(
+        _rounds_a_result(f, _place(job, name))
+        for f in functions[: -2 if own else None]
+        for name in columns
+    ):
         return False
     for turn in range(max(map(len, columns.values()))):
         plain = {name: values[turn % len(values)] for name, values in columns.items()}

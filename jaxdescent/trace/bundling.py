@@ -15,9 +15,7 @@ import numpy as np
 import optax
 
 from jaxdescent.core.layout import Slot
-
-LEAST_LEAVES = 96
-LARGEST_LEAF = 2**14  # copying a larger one in and out would slow every step
+from jaxdescent.core.program import MANY_LEAVES, SMALL_LEAF
 
 
 @jax.tree_util.register_dataclass
@@ -41,11 +39,11 @@ class Bundled:
 
 
 def _small(leaves: list[jax.Array]) -> list[bool]:
-    return [leaf.size <= LARGEST_LEAF and leaf.dtype == leaves[0].dtype for leaf in leaves]
+    return [leaf.size <= SMALL_LEAF and leaf.dtype == leaves[0].dtype for leaf in leaves]
 
 
 def is_worth_bundling(leaves: list[jax.Array]) -> bool:
-    return sum(_small(leaves)) >= LEAST_LEAVES
+    return sum(_small(leaves)) >= MANY_LEAVES
 
 
 def _bundle(params: optax.Params) -> Bundled:

@@ -1,13 +1,18 @@
 """One call's arguments, once they are checked. `jaxdescent.fit` says what each means."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import chex
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
+
+from jaxdescent.core.rows import Rows
+from jaxdescent.methods.schedules import SCHEDULES
+from jaxdescent.trace.checks import one_of, whole_number
 
 # A loss or metric. Which further arguments it gets depends on the names that it gives them.
 Figure: TypeAlias = Callable[..., chex.Numeric | tuple[chex.Numeric, chex.ArrayTree]]
@@ -17,14 +22,25 @@ Optimizer: TypeAlias = (
     str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 )
 Schedule: TypeAlias = str | optax.Schedule
+# A count of folds, a scikit-learn splitter, or the training and held-out row numbers of each fold.
+Splits: TypeAlias = int | Iterable[tuple[ArrayLike, ArrayLike]] | object
 EngineName: TypeAlias = Literal["auto", "xla", "fused"]
+SETTABLE = ("batch_size", "schedule", "epochs", "steps")  # the arguments that can be settings
+Folds: TypeAlias = tuple[tuple[Rows, Rows], ...]  # the training and the held-out rows of each
+
+
+def checked_settable(name: str, value: Any) -> Any:
+    if name == "schedule":
+        is_given = value is None or callable(value)
+        return value if is_given else one_of(name, value, SCHEDULES, ", or a function of the step")
+    return None if value is None and name == "batch_size" else whole_number(name, value)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Config:
     loss: Figure
     params: Tree
-    data: Tree | None
+    data: Rows
     optimizer: Optimizer
     epochs: int | None
     steps: int | None
@@ -34,7 +50,9 @@ class Config:
     seeds: np.ndarray
     schedule: Schedule | None
     tol: np.ndarray | None
-    validation: Tree | None
+    validation: Rows
+    test: Rows
+    folds: Folds
     metrics: Mapping[str, Figure]
     eval_every: int | None
     eval_batch_size: int | None
@@ -49,15 +67,27 @@ class Config:
     memory: int | None
     progress: bool | None
     checkpoint: Path | None
+    varied: frozenset[str]  # the arguments that are settings, whose values stand in for those here
     halvings: int  # by `prune`
+    stops_hopeless: bool  # whether a search may stop the runs whose rates are far from the best
+    # A search plans all its rounds as so many trials and seeds, so that it compiles once.
+    typical_round: tuple[int, int] | None = None
     keep: Literal["all", "best", "state"]
     # What the call has traced so far. Its copies share it, as `tune` goes on to other seeds.
     traces: dict[Hashable, Any]
 
+    def at(self, settings: Mapping[str, Any]) -> "Config":
+        """With the arguments that are settings at these values."""
+        return replace(self, **{n: checked_settable(n, settings[n]) for n in self.varied})
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.validation.count or self.folds)
+
     @property
     def score_names(self) -> tuple[str, ...]:
-        return ("loss", *["validation_loss"] * (self.validation is not None), *self.metrics)
+        return ("loss", *["validation_loss"] * self.holds_out, *self.metrics)
 
     @property
     def selected(self) -> str:
-        return self.select or ("loss" if self.validation is None else "validation_loss")
+        return self.select or ("validation_loss" if self.holds_out else "loss")

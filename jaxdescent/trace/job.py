@@ -11,40 +11,70 @@ import numpy as np
 from jaxdescent.core.clock import Clock
 from jaxdescent.core.flat import arguments_read, drifting_state
 from jaxdescent.core.program import Program, TileInputs
-from jaxdescent.core.rows import Rows
-from jaxdescent.core.state import Leaves, Point, Ranking
+from jaxdescent.core.rows import Rows, subsets_of
+from jaxdescent.core.state import Leaves, Origin, Point, Ranking
 from jaxdescent.core.timeline import Timeline
+from jaxdescent.trace.config import Folds
+from jaxdescent.trace.footprint import streams
 from jaxdescent.trace.objective import Objective
 
 
 @dataclass(frozen=True)
 class Job:
-    """Lane `setting * len(seeds) + s` runs that setting of `hyper` from the start of seed `s`."""
+    """Lane `setting * len(seeds) + s` runs that setting of `hyper` with seed `seeds[s]`.
+
+    With folds, which all have one size, each seed stands once for each of them.
+    """
 
     objective: Objective  # what `program` was traced from
     program: Program
     clock: Clock
     timeline: Timeline
     data: Rows
-    validation: Rows
-    starts: tuple[Leaves, Leaves]  # params and state, with a leading axis of 1 or len(seeds)
+    validation: Rows  # with folds, this and `data` are those of the first
+    test: Rows
+    folds: Folds
+    starts: tuple[Leaves, Leaves]  # params and state, with a leading axis of 1 or of the seeds
     hyper: Leaves  # each with a leading axis of settings
     loss_axes: tuple[int, ...]  # which of `hyper` the loss or a metric reads
     seeds: np.ndarray
     ranking: Ranking
     record_params: bool
-    streams: bool  # whether the data stays on the host
-    streams_validation: bool
+    memory: int | None  # the budget; None under a JAX transformation
     fixed_rate: float | None  # built into the optimizer, if it needs a plain number
     opt_state: Any  # its structure, with a `Slot` into the leaves of a `Lane` for each of its own
+    typical_round: tuple[int, int] | None  # the trials and seeds to plan for, if not its own
+    dropped: np.ndarray | None = None  # the settings that were pruned on folds of another size
     mixes_seeds: bool = False  # whether lanes with different batches may share a tile
+    mixes_folds: bool = False
+
+    @property
+    def streams(self) -> bool:
+        """Whether the data stays on the host."""
+        return streams(self.data, self.memory)
+
+    @property
+    def fold_count(self) -> int:
+        return max(1, len(self.folds))
 
     @property
     def tiles_by_seed(self) -> bool:
         return self.clock.depends_on_seed and not self.mixes_seeds
 
-    def seed_of(self, lanes: chex.Numeric) -> np.ndarray:
-        return np.asarray(self.seeds[lanes % len(self.seeds)])
+    @property
+    def groups(self) -> int:
+        """How many sets of lanes must have tiles of their own."""
+        seeds = len(self.seeds) // self.fold_count if self.tiles_by_seed else 1
+        return seeds * (1 if self.mixes_folds else self.fold_count)
+
+    def group_of(self, lanes: np.ndarray) -> np.ndarray:
+        """A place in `seeds`, whose clock and rows the lane's tile follows."""
+        seed, fold = np.divmod(lanes % len(self.seeds), self.fold_count)
+        return seed * self.tiles_by_seed * self.fold_count + fold * (not self.mixes_folds)
+
+    def origin_of(self, lanes: chex.Numeric) -> Origin:
+        fold = np.asarray(lanes % self.fold_count, np.int32) if self.folds else None
+        return np.asarray(self.seeds[lanes % len(self.seeds)]), fold
 
     @property
     def lanes(self) -> int:
@@ -55,41 +85,49 @@ class Job:
         return self.program.on_data.traced.outputs[0].dtype
 
     @property
-    def loss_count(self) -> int:
-        """How many of the scores are losses: they come before the metrics."""
-        return 1 if self.program.on_validation is None else 2
+    def are_losses(self) -> np.ndarray:
+        """For each score. Each set of rows gives its loss, and then any metrics."""
+        counts = [len(measure.traced.outputs) for measure in self.program.measures]
+        return np.concatenate([np.arange(count) == 0 for count in counts])
 
     @property
-    def ending(self) -> tuple[np.ndarray, int, list[bool]]:
+    def ending(self) -> tuple[np.ndarray, np.ndarray, list[bool]]:
         """The last arguments of `core.ending.finish`."""
         drifting = drifting_state(self.program.gradient, *map(len, self.starts))
         if any(drifting):  # it matters only if evaluation reads it
-            measures = [m.traced for m in (self.program.on_data, self.program.on_validation) if m]
-            read = [arguments_read(m)[len(self.starts[0]) :] for m in measures]
+            read = [arguments_read(m.traced)[len(self.starts[0]) :] for m in self.program.measures]
             drifting = [
                 drifts and any(reads) for drifts, *reads in zip(drifting, *read, strict=False)
             ]
-        return self.timeline.history_steps, self.loss_count, drifting
+        return self.timeline.history_steps, self.are_losses, drifting
 
     @property
     def score_counts(self) -> tuple[int, int]:
         """How many scores the end of a run has, and how many an evaluation has."""
-        measures = [m for m in (self.program.on_data, self.program.on_validation) if m]
-        counts = [len(measure.traced.outputs) for measure in measures]
-        return sum(counts), counts[-1]
+        evaluation = self.program.on_validation or self.program.on_data
+        return len(self.are_losses), len(evaluation.traced.outputs)
 
     @property
     def first_start(self) -> Point:
         """The start of the first lane, with no axis of lanes."""
         return jax.tree.map(lambda leaf: leaf[0, ...], Point(*self.starts, self.hyper))
 
-    def shared(self) -> TileInputs:
-        data = self.data.hosted() if self.streams else self.data.whole()
-        held_out = self.validation.hosted() if self.streams_validation else self.validation.whole()
-        return TileInputs(self.program, data, held_out)
+    def rows_of(self, fold: int) -> tuple[Rows, Rows]:
+        return self.folds[fold] if self.folds else (self.data, self.validation)
+
+    def shared(self, fold: int = 0) -> TileInputs:
+        def placed(rows: Rows) -> Any:
+            return rows.hosted() if streams(rows, self.memory) else rows.whole()
+
+        if self.mixes_folds:
+            data, held_out = map(subsets_of, zip(*self.folds, strict=True))
+        else:
+            data, held_out = map(placed, self.rows_of(fold))
+        return TileInputs(self.program, data, held_out, placed(self.test))
 
     def start_of(self, lanes: np.ndarray) -> Point:
-        setting, seed = np.divmod(lanes, len(self.seeds))
+        setting, place = np.divmod(lanes, len(self.seeds))
+        seed = place // self.fold_count
         params, state = jax.tree.map(lambda leaf: leaf[seed % len(leaf)], self.starts)
         return Point(params, state, [values[setting] for values in self.hyper])
 
@@ -99,7 +137,7 @@ class Outcome(NamedTuple):
 
     status: chex.Array
     steps: chex.Numeric
-    scores: chex.Array  # the loss, the validation loss if there is one, then each metric
+    scores: chex.Array  # the loss, any validation loss, each metric, then the tests
     start_scores: chex.Array
     losses: chex.Array  # summed over each slot of the history
     evaluations: chex.Array

@@ -34,6 +34,19 @@ def keywords(function: Callable[..., Any], positional: int) -> set[str]:
     }
 
 
+def settings_named_by(function: Any) -> set[str]:
+    """Of a schedule, or of a function from a key to params. Anything else names none."""
+    try:
+        return keywords(function, 1)
+    except (TypeError, ValueError):  # it is no function, or one that is built in
+        return set()
+
+
+def given_its_settings(function: Any, values: Mapping[str, Any]) -> Any:
+    named = {name: values[name] for name in sorted(settings_named_by(function) & values.keys())}
+    return functools.partial(function, **named) if named else function
+
+
 def requests(function: Callable[..., Any], arguments: int) -> set[str]:
     """What a loss or metric names after the params and so many other arguments.
 
@@ -84,6 +97,7 @@ class Objective:
     axes: Axes
     data_tree: Any  # None when there is no data
     dtype: DTypeLike  # of losses and metrics
+    schedule: Callable[..., Any] | None = None  # if it reads a traced setting
 
     def reads(self, name: str) -> bool:
         """Whether the loss or a metric asks for this."""
@@ -153,6 +167,11 @@ class Objective:
 
         (value, state), grads = value_and_ascent(loss, point.params)
         return value, list(map(_following, point.state, state)), grads
+
+    def factor(self, point: Point, step: jax.Array) -> jax.Array:
+        assert self.schedule is not None
+        bound = given_its_settings(self.schedule, self.axes.values(point.hyper))
+        return as_scalar(bound(step), "schedule").astype(self.dtype)
 
     def update(
         self,

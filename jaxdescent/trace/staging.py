@@ -12,7 +12,7 @@ from jaxdescent.core.program import Measure, Program, loss_gradient
 from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Point
 from jaxdescent.core.timeline import Batching
-from jaxdescent.core.traced import Traced, trace_each
+from jaxdescent.core.traced import Traced, trace, trace_each
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.footprint import EVALUATION_BYTES, GRADIENT_BYTES, choose_blocks, streams
 from jaxdescent.trace.objective import Objective
@@ -36,14 +36,13 @@ def trace_program(
     objective: Objective,
     factory: Factory,
     start: Point,
-    data: Rows,
-    validation: Rows,
     batching: Batching,
     schedule: Traced | None,
     memory: int | None,
 ) -> tuple[Program, Any]:
     """With `Job.opt_state`. `memory` is the budget in bytes, or None under a JAX transformation."""
-    key, point, held_out = objective.key_shape, start, validation.count > 0
+    data, validation = config.folds[0] if config.folds else (config.data, config.validation)
+    key, point, held_out = objective.key_shape, start, config.holds_out
 
     def traced(function: Callable[..., object], rows: Rows, sizes: list[int]) -> Traced:
         return trace_each(function, [(point, rows.shapes(size), key) for size in sizes])
@@ -80,7 +79,8 @@ def trace_program(
         gradient = traced(objective.gradient, data, sizes)
 
     loss_inputs = [(data.shapes(size), key) for size in sizes]
-    factor = schedule and schedule.outputs
+    own_schedule = trace(objective.factor, point, np.int32(0)) if objective.schedule else None
+    factor = schedule and (own_schedule or schedule).outputs
     init, update, to_evaluate, calls_loss, opt_state = trace_optimizer(
         factory, objective, point, factor, loss_inputs
     )
@@ -95,6 +95,11 @@ def trace_program(
     elif config.tol is not None and memory is not None:
         tested = traced(functools.partial(loss_gradient, on_data.traced), data, [data.count])
         tol_blocks = blocks(tested, data, EVALUATION_BYTES, "the gradient for tol", _BY_BATCHES)
+    try:
+        on_test = measure(config.test, "test", True) if config.test.count else None
+    except (TypeError, ValueError) as error:
+        measure(data, "data", True)  # so that a fault of a metric is not laid on the rows
+        raise ValueError(f"test cannot be scored ({error}); give it the shapes of data") from error
     patience = config.patience and np.asarray(min(config.patience, 2**31 - 1), np.int32)
     program = Program(
         init=init,
@@ -103,6 +108,8 @@ def trace_program(
         to_evaluate=to_evaluate,
         on_data=on_data,
         on_validation=measure(validation, "validation", True) if held_out else None,
+        on_test=on_test,
+        schedule=own_schedule,
         tol=None if config.tol is None else config.tol.astype(objective.dtype),
         patience=patience,
         gradient_blocks=gradient_blocks,

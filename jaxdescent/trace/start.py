@@ -28,7 +28,6 @@ class Start(NamedTuple):
     layout: Layout
     params: Leaves
     state: Leaves
-    is_drawn: bool = False  # whether it came from a function of a key
 
     @property
     def dtype(self) -> Any:
@@ -208,11 +207,15 @@ def _drawn(function: Any, seeds: np.ndarray, memory: int) -> list[Any]:
     return [first, *(function(jax.random.key(seed)) for seed in seeds[1:])]
 
 
+def is_drawn(params: Tree) -> bool:
+    """Whether this is a function of a key, and not a model that can be called."""
+    is_function = callable(params) and jax.tree.structure(params).num_nodes == 1
+    return is_function and unpack(params)[1] is params and not is_equinox(params)
+
+
 def read_start(config: Config, reads: Reads, memory: int) -> Start:
     params, state, trainable = config.params, config.state, config.trainable
-    is_function = callable(params) and jax.tree.structure(params).num_nodes == 1
-    is_drawn = is_function and unpack(params)[1] is params and not is_equinox(params)
-    models = _drawn(params, config.seeds, memory) if is_drawn else [params]
+    models = _drawn(params, config.seeds, memory) if is_drawn(params) else [params]
     models = [np.asarray(model) if hasattr(model, "to_numpy") else model for model in models]
     start = split_start(models, state, trainable, reads)
     all_numbers = all(isinstance(leaf, numbers.Number) for leaf in jax.tree.leaves(models[0]))
@@ -221,4 +224,4 @@ def read_start(config: Config, reads: Reads, memory: int) -> Start:
             reads(start, False)
         except (TypeError, AttributeError):  # the loss treats [1, 3] as the vector it looks like
             start = split_start([np.asarray(model) for model in models], state, None, None)
-    return start._replace(is_drawn=is_drawn)
+    return start

@@ -49,9 +49,7 @@ def read_timeline(
     snapshot = min(history_stride(steps, epoch, HISTORY_LENGTH), 4096)
     if steps > 2 * SNAPSHOT_STEPS and not config.record_params:
         snapshot *= ceil_div(SNAPSHOT_STEPS, snapshot)
-    evaluations = config.validation is not None or any(
-        (config.metrics, config.patience, config.eval_every)
-    )
+    evaluations = any((config.holds_out, config.metrics, config.patience, config.eval_every))
     evaluate_every = min(config.eval_every or epoch, steps) if evaluations else 0
     evaluation_stride = evaluate_every and evaluate_every * ceil_div(
         ceil_div(steps, evaluate_every), length

@@ -254,7 +254,7 @@ def test_a_gpu_compiles_one_training_program_and_ends_each_run_as_the_cpu_does(
     result = jd.sweep(line_loss, params, data, **call)
     assert len(kernels) == 1 and (result.status[2] == "diverged").all()
     for name in ("status", "steps", "scores", "kept"):
-        ours, theirs = (getattr(r.outcome, name) for r in (result, expected))
+        ours, theirs = (getattr(r.parts[0].outcome, name) for r in (result, expected))
         jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=2e-3), ours, theirs)
 
 

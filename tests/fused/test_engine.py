@@ -54,7 +54,7 @@ def test_a_sweep_agrees_with_xla(options):
         for e in ("fused", "xla")
     )
     assert (fused.engine, xla.engine) == ("fused", "xla")
-    chex.assert_trees_all_close(fused.outcome, xla.outcome, rtol=1e-3, atol=1e-5)
+    chex.assert_trees_all_close(fused.parts[0].outcome, xla.parts[0].outcome, rtol=1e-3, atol=1e-5)
 
 
 def test_auto_says_what_it_chose_and_why():

@@ -1,0 +1,194 @@
+"""What a sweep shows of each setting: whether it matters, and how it moves the best rate."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdescent.core.state import Status
+from jaxdescent.results.noise import half_width, negligible
+from jaxdescent.results.reading import Reading
+from jaxdescent.results.runs import SweepRecord
+from jaxdescent.results.surrogate import Surrogate, is_scale, on_its_scale
+from jaxdescent.results.tables import shown
+
+FEW_VALUES = 8  # that a sentence can list
+SMALL = 0.003  # of the best score or of its gain
+MOST_MODELLED, TRIALS_PER_AXIS, LEAST_EXPLAINED = 256, 5, 0.5
+
+
+class Influence(NamedTuple):
+    matters: bool | None  # None if the runs cannot tell
+    findings: list[str]
+    edge: str  # which values to try, if the best is at an end that could be passed
+
+
+def _least(reading: Reading, share: float = SMALL) -> float:
+    return negligible(reading.means[reading.best], reading.gain, reading.dtype, share)
+
+
+def _past_the_edge(values: list[Any], value: Any, margin: float = 0) -> str:
+    if not is_scale(values) or value == 0 == min(values):
+        return ""
+    places = on_its_scale(values)[0]
+    place = (places[values.index(value)] - places.min()) / np.ptp(places)
+    return (
+        f"below {shown(min(values))}"
+        if place <= margin
+        else f"above {shown(max(values))}"
+        if place >= 1 - margin
+        else ""
+    )
+
+
+def _rate_findings(reading: Reading, name: str, found: list[tuple[Any, int]]) -> Iterator[str]:
+    """On a grid, where every rate ran at every value."""
+    sweep, rate = reading.sweep, reading.rates[reading.best]
+    points, means = sweep.means.size // len(sweep), sweep.means.ravel()
+    found = sorted(found) if is_scale(value for value, _ in found) else found
+    rates = np.array([sweep.learning_rates[setting // points] for _, setting in found])
+    row = sweep.learning_rates.tolist().index(rate)
+    costs = [means[row * points + setting % points] - means[setting] for _, setting in found]
+    if max(costs) <= reading.noise + _least(reading):
+        yield f"{rate:.3g} is as good as any other rate at every {name}."
+        return
+    pairs = ", ".join(
+        f"{x:.3g} at {shown(value)}" for (value, _), x in zip(found, rates, strict=True)
+    )
+    values, moves, trend = [value for value, _ in found], np.diff(rates), f"at each {name} is"
+    if is_scale(values) and moves.any() and ((moves >= 0).all() or (moves <= 0).all()):
+        trend = f"{'rises' if moves.sum() > 0 else 'falls'} with {name}"
+        is_inside = reading.rates[0] < rates.min() and rates.max() < reading.rates[-1]
+        if is_inside and len(values) > 2 and all(type(x) is int and x > 0 for x in values):
+            trend += f", roughly as its power {np.polyfit(np.log(values), np.log(rates), 1)[0]:.1f}"
+        trend += ":"
+    yield f"The best rate {trend} {pairs}."
+
+
+def _crossed(reading: Reading, name: str) -> Influence:
+    """Where each value ran with every combination of the others, so that their bests compare."""
+    sweep, every = reading.sweep, reading.sweep.best_along(name)
+    found = [(value, setting) for value, setting in every if setting is not None]
+    merit, digits = sweep.merit.reshape(sweep.means.size, -1), reading.digits
+    failed = [value for value, setting in every if setting is None]
+    ranked = sorted(found, key=lambda pair: merit[pair[1]].mean())
+    gaps = merit[ranked[-1][1]] - merit[ranked[0][1]]
+    noise = float(half_width(gaps)) if len(gaps) > 1 else reading.noise
+    ends = " and ".join(
+        f"{sweep.ranking.sign * merit[setting].mean():.{digits}g} at {shown(value)}"
+        for value, setting in (ranked[0], ranked[-1])
+    )
+    matters: bool | None = bool(gaps.mean() > noise + _least(reading))
+    if failed and not (sweep.codes == Status.PRUNED).all(axis=0).any():
+        matters, finding = (
+            True,
+            f"{name} matters: no rate finished on every seed at {shown(failed[0])}.",
+        )
+    elif failed:
+        matters, finding = None, f"{name}={shown(failed[0])} was pruned at every rate."
+    elif gaps.mean() <= _least(reading):
+        finding = f"{name} does not matter here: each value does as well, at its best."
+    elif not matters:
+        matters, finding = (
+            None,
+            f"{name} matters no more than the seed does: the best {sweep.select} is {ends}.",
+        )
+    elif sweep.is_random and len(reading.samples) == 1:
+        matters, finding = (
+            None,
+            f"{name} may matter: on this one seed, the best {sweep.select} is {ends}.",
+        )
+    else:
+        finding = f"{name} matters: the best {sweep.select} is {ends}."
+    findings, values, best = [finding], [value for value, _ in every], sweep.best_settings[name]
+    if sweep.grid and 1 < len(found) <= FEW_VALUES and len(set(reading.rates)) > 2:
+        findings += _rate_findings(reading, name, found)
+    edge = _past_the_edge(values, best)
+    if edge:  # unless the score has levelled off
+        inner = sorted(every)[1 if edge.startswith("below") else -2][1]
+        lead = math.inf if inner is None else merit[inner].mean() - merit[ranked[0][1]].mean()
+        edge *= bool(lead > _least(reading, 1e-5))
+    return Influence(matters, findings, edge)
+
+
+def _model_of(sweep: SweepRecord, names: list[str]) -> Surrogate | None:
+    """None unless there are enough trials, and it predicts each from the others."""
+    assert sweep.best_index is not None
+    with np.errstate(all="ignore"):
+        decades = np.abs(np.log10(sweep.learning_rates / sweep.learning_rates[sweep.best_index[0]]))
+    is_told = (decades < 3) & ~np.isin(sweep.codes, (Status.PRUNED, Status.INTERRUPTED)).any(
+        axis=-1
+    )
+    rows = np.flatnonzero(is_told)
+    rows = rows[np.argsort(sweep.means[rows], kind="stable")]
+    if len(rows) > MOST_MODELLED:  # closely among the best, and thinly among the rest
+        rows = rows[
+            np.unique((np.linspace(0, 1, MOST_MODELLED) ** 2 * (len(rows) - 1)).astype(int))
+        ]
+    if np.isfinite(sweep.means[rows]).sum() < TRIALS_PER_AXIS * (len(names) + 1):
+        return None
+    columns, is_label = [np.log(sweep.learning_rates[rows])], [False]
+    for values, places in map(sweep.axis, names):
+        spread, scale = on_its_scale(values)
+        columns.append(spread[places[rows]])
+        is_label.append(scale == "labels")
+    points = np.column_stack([(x - x.min()) / (np.ptp(x) or 1) for x in columns])
+    model = Surrogate(points, sweep.means[rows], np.array(is_label))
+    return model if model.explained >= LEAST_EXPLAINED else None
+
+
+def _modelled(reading: Reading, name: str, model: Surrogate, axis: int) -> Influence:
+    """Moves the best trials along one axis, and lets the rate follow."""
+    sweep, levels = reading.sweep, np.unique(model.points[:, axis])
+    values, best = sweep.axis(name)[0], sweep.best_settings[name]
+    levels = np.linspace(0.03, 0.97, 7) if len(levels) > FEW_VALUES and is_scale(values) else levels
+    points = np.tile(model.points[:5], (len(levels), 7, 1, 1))
+    points[..., axis] = levels[:, None, None]
+    points[..., 0] = np.clip(points[..., 0] + np.linspace(-0.3, 0.3, 7)[:, None], 0, 1)
+    profile = (
+        model.expected(points.reshape(-1, points.shape[-1])).reshape(len(levels), -1).min(axis=1)
+    )
+    size, doubt = float(np.ptp(profile)), max(model.doubt, reading.noise / 2)
+    matters = (
+        True
+        if size > 2 * doubt + _least(reading)
+        else False
+        if size < doubt + _least(reading)
+        else None
+    )
+    findings = {
+        True: [f"{name} matters: its worst value costs about {size:.2g} in {sweep.select}."],
+        False: [f"{name} matters little or not at all here."],
+        None: [f"{name} may matter: its worst value seems to cost {size:.2g} in {sweep.select}."],
+    }[matters]
+    if len(values) <= FEW_VALUES and all(type(value) is int for value in values):
+        found = sorted((x, n) for x, n in sweep.best_along(name) if n is not None)
+        pairs = ", ".join(f"{sweep.learning_rates[n]:.3g} at {x}" for x, n in found)
+        findings.append(f"The rate of the best trial at each {name} is {pairs}.")
+    edge = _past_the_edge(values, best, 0.05) if matters else ""
+    is_borne_out = np.argmin(profile) == (0 if edge.startswith("below") else len(profile) - 1)
+    return Influence(matters, findings, edge * bool(is_borne_out))
+
+
+def influences(reading: Reading) -> dict[str, Influence]:
+    """Of each setting that has several values and can be ranked."""
+    sweep = reading.sweep
+    axes = {name: sweep.axis(name) for name in ("learning_rate", *sweep.grid, *sweep.trials)}
+    varied = [name for name, (values, _) in list(axes.items())[1:] if len(values) > 1]
+    names = [name for name in varied if name not in sweep.unranked]
+    if not names or not reading.made_progress:
+        return {}
+    combinations = math.prod(len(values) for values, _ in axes.values())
+    if sweep.grid or combinations == len(
+        set(zip(*(places.tolist() for _, places in axes.values()), strict=True))
+    ):
+        return {name: _crossed(reading, name) for name in names}
+    if (model := _model_of(sweep, varied)) is None:
+        untold = ["These trials are too few or too noisy to tell which settings matter."]
+        return {name: Influence(None, untold * (name == names[0]), "") for name in names}
+    found = {name: _modelled(reading, name, model, 1 + varied.index(name)) for name in names}
+    found[names[0]].findings.insert(
+        0, f"By a smooth model of {len(model.points)} trials, around the best:"
+    )
+    return found

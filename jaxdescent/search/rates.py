@@ -1,0 +1,202 @@
+"""The search for a rate: brackets the best one, and refines it while a difference can be told."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxdescent.core.state import Status
+from jaxdescent.results.curves import Curves
+from jaxdescent.results.noise import negligible
+from jaxdescent.results.sweep import Sweep
+from jaxdescent.runtime.checkpoint import calls_in
+from jaxdescent.runtime.identity import OtherCallError
+from jaxdescent.search.rounds import Rounds
+from jaxdescent.search.trials import Trials
+
+# Powers of ten for the first round: close together where the best rate usually is, with
+# outposts that catch a problem at any other scale.
+_OPENING = (-9, -7.5, -6, -5, -4, -3.5, -3, -2.5, -2, -1.5, -1, -0.5, 0, 1, 4, 8)
+_WIDENING = 2.5  # decades added past an edge
+_LOWEST = -24  # the power of ten below which no search goes on
+_NARROW = 1.6  # decades that one round can refine well enough
+COARSE, FINEST = 0.3, 0.04  # gaps in decades: always halved above the first, never below the second
+NEAR = 0.6  # decades within which one rate's noise speaks for another's
+MOST_POINTS, MOST_FINALISTS = 8, 12  # of a grid, that are each refined; and of a search
+
+
+def opening_powers(most: int) -> np.ndarray:
+    spread = np.linspace(0, len(_OPENING) - 1, (most + 1) // 2)
+    return np.interp(spread, range(len(_OPENING)), _OPENING)
+
+
+def rates_at(powers: np.ndarray) -> np.ndarray:
+    """To three digits, so that a rate is just what is printed."""
+    return np.array([float(f"{10.0**power:.3g}") for power in powers])
+
+
+def _promising(tried: Sweep) -> int:
+    """The place of the rate to look around, in a sweep by rising rate."""
+    if tried.best_index is None:
+        return 0
+    if "no_progress" not in tried.verdict.flags:
+        return tried.best_index[0]
+    # Rates that changed nothing are too small, so the answer lies above the last of them.
+    start = tried.ranking.sign * tried.start_scores[..., tried.ranking.column].mean(axis=-1)
+    unmoved = np.isclose(tried.along_rates(tried.means), tried.along_rates(start), 1e-5, 0)
+    return max(0, int(np.argmin(np.append(unmoved, False))) - 1)
+
+
+def _around(tried: Sweep, place: int, left: int) -> np.ndarray:
+    powers = np.log10(tried.learning_rates)
+    bounds = np.concatenate([[powers[0] - _WIDENING], powers, [powers[-1] + _WIDENING]])
+    low, middle, high = bounds[place : place + 3]
+    count = left if high - low <= _NARROW or left < 4 else left // 2
+    below = round(count * (middle - low) / (high - low))
+    sides = np.linspace(low, middle, below + 2), np.linspace(middle, high, count - below + 2)
+    return np.concatenate([side[1:-1] for side in sides])
+
+
+def _lowest_does_harm(tried: Sweep) -> bool:
+    """Then any good score above it may be a lucky landing."""
+    lowest = np.argmin(tried.learning_rates)
+    if not (tried.final_scores[lowest, ..., 0] > tried.start_scores[lowest, ..., 0]).any():
+        return False
+    with np.errstate(all="ignore"):
+        return tried.learning_rates.min() > 10.0**_LOWEST and Curves(tried).direction()[0] > 0
+
+
+def _finish_version_1(rounds: Rounds, table: Trials, most: int) -> bool:
+    """Takes its rounds, whose rates its checkpoint does not list. Tells whether it had ended."""
+
+    def choices(tried: Sweep) -> Iterator[np.ndarray]:
+        for place in (_promising(tried), *range(len(tried))):
+            yield 10.0 ** _around(tried, place, most - len(tried))
+
+    rounds.run(table.at_rates(10.0 ** opening_powers(most)))
+    while len(rounds.tried) < most:
+        refusals = []
+        for rates in choices(rounds.so_far()):
+            try:
+                rounds.run(table.at_rates(rates))
+                break
+            except OtherCallError as refusal:
+                if refusal.different != ["learning_rates"]:
+                    raise
+                refusals.append(refusal)
+        else:
+            raise refusals[0]
+    assert rounds.config.checkpoint is not None
+    saved = calls_in(rounds.config.checkpoint, rounds.last_name)
+    return any("began_as" not in call for call in saved.values())
+
+
+def _near(rounds: Rounds, setting: int) -> np.ndarray:
+    """Whether each setting is this one at a nearby rate."""
+    powers = np.log10(rounds.tried.learning_rates)
+    row, point = divmod(setting, points := rounds.tried.means.size // len(powers))
+    return np.outer(np.abs(powers - powers[row]) <= NEAR, np.arange(points) == point).ravel()
+
+
+def _guide(rounds: Rounds) -> np.ndarray:
+    """What each setting is expected to score, in terms that compare with the caller's own seeds."""
+    own = rounds.tried.means.ravel()
+    guide, steady = own + rounds.unrest, list(filter(rounds.is_steady, rounds.others))
+    for setting in steady:
+        guide = np.where(_near(rounds, setting), own, guide)
+    guide[list(rounds.others)] = list(map(rounds.cautious, rounds.others))
+    if steady:  # some seeds are simply kinder than others, to all rates alike
+        guide[steady] -= (guide[steady] - own[steady]).mean()
+    return guide
+
+
+def _tolerance(rounds: Rounds, leader: int) -> float:
+    """The least gap to it that is worth refining for; infinite if that is not known."""
+    mean, dtype = rounds.tried.means.ravel()[leader], rounds.tried.final_scores.dtype
+    if not rounds.tried.is_random:
+        return 4 * negligible(mean, rounds.gain(leader), dtype)
+    measured = [leader, *(n for n in rounds.others if _near(rounds, leader)[n])]
+    noises = [rounds.noise(n) for n in measured if rounds.is_steady(n)]
+    return 4 * (min(noises, default=math.inf) + negligible(mean, 0, dtype))
+
+
+def _beside(
+    powers: np.ndarray, guide: np.ndarray, is_open: np.ndarray, tolerance: float
+) -> Iterator[float]:
+    """New powers on either side of the best. One that `is_open` was stopped, so it may yet win."""
+    best = int(np.argmin(guide))
+    gaps, excesses = [], []
+    for side in (-1, 1):
+        away = side * (powers - powers[best])
+        bounds = np.flatnonzero(away > np.where(is_open, COARSE, 0))
+        nearest = bounds[np.argmin(away[bounds])] if len(bounds) else None
+        gaps.append(_WIDENING if nearest is None else away[nearest])
+        excesses.append(math.nan if nearest is None else guide[nearest] - guide[best])
+    for side, gap, excess, other_gap, other in zip(
+        (-1, 1), gaps, excesses, gaps[::-1], excesses[::-1], strict=True
+    ):
+        # If the score is convex, it falls on this side no faster than it rises on the other.
+        could_gain = not other * gap / other_gap <= tolerance
+        if gap > COARSE if not math.isnan(excess) else other > 0 or math.isnan(other):
+            count = min(3, math.ceil(gap / 0.55) - 1) or 1
+        else:
+            count = int(gap > FINEST and could_gain and tolerance < math.inf)
+        for power in powers[best] + side * gap * np.arange(1, count + 1) / (count + 1):
+            yield power + 0.03 * (np.abs(powers - power).min() < 0.01)  # not a stopped one again
+
+
+def _refinements(rounds: Rounds, guide: np.ndarray) -> list[float]:
+    """Finely around the best setting, and coarsely around the best rate of each other point."""
+    tried, leader = rounds.tried, int(np.argmin(guide))
+    powers, column = np.log10(tried.learning_rates), tried.ranking.column
+    gains = tried.ranking.sign * (tried.start_scores - tried.final_scores)[..., column]
+    is_open = ((tried.codes == Status.PRUNED) & (gains >= 0)).any(axis=-1).reshape(len(tried), -1)
+    guide = guide.reshape(is_open.shape)
+    first = leader % guide.shape[1]
+    found = list(_beside(powers, guide[:, first], is_open[:, first], _tolerance(rounds, leader)))
+    for point in range(guide.shape[1]) if guide.shape[1] <= MOST_POINTS else ():
+        if point != first and np.isfinite(guide[:, point]).any():
+            for power in _beside(powers, guide[:, point], is_open[:, point], math.inf):
+                found += [power] * bool(np.abs(np.subtract([*found, math.inf], power)).min() > 0.1)
+    return found
+
+
+def _next_powers(rounds: Rounds, left: int) -> np.ndarray:
+    tried, guide = rounds.tried, _guide(rounds)
+    if tried.fault or left <= 0:  # in the first case, no rate can help
+        return np.zeros(0)
+    if _lowest_does_harm(tried):
+        return np.log10(tried.learning_rates.min()) - 2 * np.arange(1, min(4, (left + 1) // 2) + 1)
+    if not _has_gained(rounds) or not np.isfinite(guide).any():
+        ordered = rounds.so_far()
+        return _around(ordered, _promising(ordered), left)
+    return np.array(_refinements(rounds, guide)[:left])
+
+
+def _has_gained(rounds: Rounds) -> bool:
+    best = int(np.argmin(rounds.tried.means))
+    mean = rounds.tried.means.ravel()[best]
+    is_clear = not rounds.gain(best) <= 1e-3 * abs(mean)  # which spares working out the verdict
+    return math.isfinite(mean) and (is_clear or "no_progress" not in rounds.tried.verdict.flags)
+
+
+def search_rates(rounds: Rounds, opening: Trials, most: int, bounds: tuple[float, float]) -> Sweep:
+    """Every new rate is within `bounds`."""
+    if rounds.programs.study.began_as > 1:
+        rounds.run(opening, is_wide=True)
+    elif _finish_version_1(rounds, opening, most):
+        return rounds.result(None)  # later work may rest on its winner
+    while True:
+        rates = np.setdiff1d(
+            rates_at(_next_powers(rounds, most - len(rounds.tried))), rounds.tried.learning_rates
+        )
+        if len(rates := rates[(bounds[0] <= rates) & (rates <= bounds[1])]):
+            rounds.run(opening.at_rates(rates), is_wide=rates[-1] > 30 * rates[0])
+            continue
+        guide = _guide(rounds)
+        leader, finalists = int(np.argmin(guide)), list(rounds.others)
+        if not (rounds.can_confirm and _has_gained(rounds) and np.isfinite(guide[leader])):
+            return rounds.result(None)
+        if leader in finalists or len(finalists) >= MOST_FINALISTS:
+            return rounds.result(finalists[int(np.argmin(guide[finalists]))])
+        rounds.confirm([leader])
