@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from jaxdescent.core.state import Status
 from jaxdescent.results.noise import half_width, negligible
@@ -15,6 +16,7 @@ from jaxdescent.results.tables import shown
 
 FEW_VALUES = 8  # that a sentence can list
 SMALL = 0.003  # of the best score or of its gain
+FLAT = 8  # a length of the model, in ranges of its axis
 MOST_MODELLED, TRIALS_PER_AXIS, LEAST_EXPLAINED = 256, 5, 0.5
 
 
@@ -66,6 +68,14 @@ def _rate_findings(reading: Reading, name: str, found: list[tuple[Any, int]]) ->
     yield f"The best rate {trend} {pairs}."
 
 
+def _doubt_of_the_gap(first: np.ndarray, second: np.ndarray) -> float:
+    """At 95%. Pairing the seeds helps only where a seed does the same to both."""
+    apart = special.stdtrit(2 * len(first) - 2, 0.975) * math.sqrt(
+        (first.var(ddof=1) + second.var(ddof=1)) / len(first)
+    )
+    return float(min(apart, half_width(second - first)))
+
+
 def _crossed(reading: Reading, name: str) -> Influence:
     """Where each value ran with every combination of the others, so that their bests compare."""
     sweep, every = reading.sweep, reading.sweep.best_along(name)
@@ -74,7 +84,11 @@ def _crossed(reading: Reading, name: str) -> Influence:
     failed = [value for value, setting in every if setting is None]
     ranked = sorted(found, key=lambda pair: merit[pair[1]].mean())
     gaps = merit[ranked[-1][1]] - merit[ranked[0][1]]
-    noise = float(half_width(gaps)) if len(gaps) > 1 else reading.noise
+    noise = (
+        _doubt_of_the_gap(merit[ranked[0][1]], merit[ranked[-1][1]])
+        if len(gaps) > 1
+        else reading.noise
+    )
     ends = " and ".join(
         f"{sweep.ranking.sign * merit[setting].mean():.{digits}g} at {shown(value)}"
         for value, setting in (ranked[0], ranked[-1])
@@ -92,7 +106,7 @@ def _crossed(reading: Reading, name: str) -> Influence:
     elif not matters:
         matters, finding = (
             None,
-            f"{name} matters no more than the seed does: the best {sweep.select} is {ends}.",
+            f"The seeds cannot tell whether {name} matters: the best {sweep.select} is {ends}.",
         )
     elif sweep.is_random and len(reading.samples) == 1:
         matters, finding = (
@@ -150,17 +164,19 @@ def _modelled(reading: Reading, name: str, model: Surrogate, axis: int) -> Influ
         model.expected(points.reshape(-1, points.shape[-1])).reshape(len(levels), -1).min(axis=1)
     )
     size, doubt = float(np.ptp(profile)), max(model.doubt, reading.noise / 2)
-    matters = (
-        True
-        if size > 2 * doubt + _least(reading)
-        else False
-        if size < doubt + _least(reading)
-        else None
-    )
+    # The model may be wrong where it has seen little, so real trials must bear it out.
+    good = model.points[model.merit <= model.merit.min() + 2 * doubt + _least(reading), axis]
+    is_covered = np.abs(good[:, None] - levels).min(axis=0) <= (0.15 if is_scale(values) else 0)
+    matters: bool | None = None
+    if size > 2 * doubt + _least(reading) and not is_covered[np.argmax(profile)]:
+        matters = True
+    elif size < 2 * doubt + _least(reading):
+        ends = is_covered[[0, -1]] if is_scale(values) else is_covered
+        matters = False if ends.all() or model.scales[axis] >= FLAT else None
     findings = {
-        True: [f"{name} matters: its worst value costs about {size:.2g} in {sweep.select}."],
-        False: [f"{name} matters little or not at all here."],
-        None: [f"{name} may matter: its worst value seems to cost {size:.2g} in {sweep.select}."],
+        True: [f"{name} matters: its worst value seems to cost {size:.2g} in {sweep.select}."],
+        False: [f"{name} seems to matter little or not at all."],
+        None: [],
     }[matters]
     if len(values) <= FEW_VALUES and all(type(value) is int for value in values):
         found = sorted((x, n) for x, n in sweep.best_along(name) if n is not None)
@@ -169,6 +185,16 @@ def _modelled(reading: Reading, name: str, model: Surrogate, axis: int) -> Influ
     edge = _past_the_edge(values, best, 0.05) if matters else ""
     is_borne_out = np.argmin(profile) == (0 if edge.startswith("below") else len(profile) - 1)
     return Influence(matters, findings, edge * bool(is_borne_out))
+
+
+def _is_free(reading: Reading, name: str) -> bool:
+    """Whether trials at both ends of the axis, or with every label, do as well as the best."""
+    values, places = reading.sweep.axis(name)
+    spread, scale = on_its_scale(values)
+    good = spread[places[reading.order[reading.within(reading.slack)]]]
+    return (
+        len(set(good)) == len(values) if scale == "labels" else np.ptp(good) >= 0.8 * np.ptp(spread)
+    )
 
 
 def influences(reading: Reading) -> dict[str, Influence]:
@@ -184,11 +210,15 @@ def influences(reading: Reading) -> dict[str, Influence]:
         set(zip(*(places.tolist() for _, places in axes.values()), strict=True))
     ):
         return {name: _crossed(reading, name) for name in names}
-    if (model := _model_of(sweep, varied)) is None:
-        untold = ["These trials are too few or too noisy to tell which settings matter."]
-        return {name: Influence(None, untold * (name == names[0]), "") for name in names}
-    found = {name: _modelled(reading, name, model, 1 + varied.index(name)) for name in names}
-    found[names[0]].findings.insert(
-        0, f"By a smooth model of {len(model.points)} trials, around the best:"
-    )
+    found = dict.fromkeys(names, Influence(None, [], ""))
+    if (model := _model_of(sweep, varied)) is not None:
+        found = {name: _modelled(reading, name, model, 1 + varied.index(name)) for name in names}
+    for name in (name for name in names if found[name].matters is None and _is_free(reading, name)):
+        found[name] = Influence(
+            False, [f"{name} matters little: trials across its range do as well."], ""
+        )
+    untold = [name for name in names if found[name].matters is None]
+    for name in untold[-1:]:
+        said = f"These trials cannot tell whether {' or '.join(untold)} matters."
+        found[name] = found[name]._replace(findings=[*found[name].findings, said])
     return found

@@ -49,12 +49,13 @@ def plot_comparison(
             )
         ax.set_xlabel("share of the budget" if as_share else "step")
         for name in scored[:1]:
-            frame_scores(ax, finals[name], shown)
+            frame_scores(ax, finals[name], shown, 0.12)
 
     def rates(ax: Axes) -> None:
         sweeps = list(map(comparison.along_rates, variants))
         for name, sweep in zip(variants, sweeps, strict=True):
-            draw_line(ax, sweep, along_rates(sweep), shown, named(name), marks=False)
+            won = finals[name].learning_rates[0] if name in finals else None
+            draw_line(ax, sweep, along_rates(sweep), shown, named(name), marks=False, star=won)
         if any(sweep.grid for sweep in sweeps):
             ax.set_title("each at its winning settings", fontsize="medium")
         frame_scores(ax, sweeps[0], shown)

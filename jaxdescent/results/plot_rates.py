@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxdescent.core.state import Status
-from jaxdescent.results.plot_axes import keep_in_view, literal, scale_y
+from jaxdescent.results.plot_axes import drawn_heights, keep_in_view, literal, plain_ticks, scale_y
 from jaxdescent.results.runs import SweepRecord
 from jaxdescent.results.tables import shown
 from jaxdescent.trace.checks import one_of
@@ -31,15 +31,21 @@ def final_scores(sweep: SweepRecord, score: str | None) -> np.ndarray:
     return np.where(np.isfinite(sweep.merit), values, np.nan).reshape(sweep.means.size, -1)
 
 
-def frame_scores(ax: Any, sweep: SweepRecord, score: str | None) -> None:
-    score = score or sweep.select
+def frame_scores(ax: Any, sweep: SweepRecord, score: str | None, hidden_share: float = 0) -> None:
+    """Of a score that rises, this share of what is drawn may be cut off, to show the rest."""
+    score, heights = score or sweep.select, drawn_heights(ax)
     ax.set_ylabel(literal(score))
     scale_y(ax)
-    if sweep.best_index is not None:
-        start = sweep.start_scores[sweep.best_index][list(sweep.scores).index(score)]
-        best = sweep.scores[score][sweep.best_index[:-1]].mean()
-        drawn = np.concatenate([np.ravel(line.get_ydata()) for line in ax.lines]).astype(float)
-        keep_in_view(ax, start, (np.nanmin if best < start else np.nanmax)(np.append(drawn, best)))
+    if sweep.best_index is None or not len(heights):
+        return
+    start = sweep.start_scores[sweep.best_index][list(sweep.scores).index(score)]
+    if sweep.scores[score][sweep.best_index[:-1]].mean() <= start:
+        keep_in_view(ax, start, heights.min())
+    else:
+        low = max(np.quantile(heights, hidden_share), start - (heights.max() - start) / 2)
+        margin = (heights.max() - low) / 10 or 0.01
+        ax.set(yscale="linear", ylim=(low - margin, heights.max() + margin))
+    plain_ticks(ax)
 
 
 def slice_title(sweep: SweepRecord, free: str | None) -> str:
@@ -56,8 +62,9 @@ def draw_line(
     score: str | None,
     label: str | None,
     marks: bool,
+    star: float | None = None,
 ) -> None:
-    """Of settings that differ in their rate."""
+    """Of settings that differ in their rate. `star` is the rate to mark, if not the best."""
     rows = settings // (sweep.means.size // len(sweep))
     order = np.argsort(sweep.learning_rates[rows], kind="stable")
     order = order[useful_rates(sweep)[rows[order]]]
@@ -88,7 +95,8 @@ def draw_line(
                 label=name,
             )
             ax.update_datalim(np.column_stack([lost, top]), updatey=False)
-    if (best := sweep.best_among(settings) if len(settings) else None) is not None:
+    marked = settings if star is None else settings[rates == star]
+    if (best := sweep.best_among(marked) if len(marked) else None) is not None:
         rate, height = (
             sweep.settings_of(best)["learning_rate"],
             final_scores(sweep, score)[best].mean(),

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import pyplot as plt
 from matplotlib.colors import FuncNorm
 
-from jaxdescent.results.plot_axes import is_wide, literal
+from jaxdescent.results.plot_axes import is_wide, literal, plain_ticks
 from jaxdescent.results.plot_rates import MOST_LINES, final_scores, slice_title, useful_rates
 from jaxdescent.results.runs import SweepRecord
 from jaxdescent.results.surrogate import on_its_scale
@@ -175,6 +175,7 @@ def draw_settings(
             xlabel=literal(name.replace("learning_rate", "learning rate")),
             yscale="log" if is_wide(means[seen]) else "linear",
         )
+    plain_ticks(axes[0])
     axes[0].set_ylabel(literal(score or sweep.select))
     if label:
         axes[0].legend(fontsize="small")

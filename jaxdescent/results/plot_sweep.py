@@ -62,7 +62,7 @@ def _curves(
         band = len(lines) <= MOST_BANDS or setting == best
         draw_course(ax, sweep, setting, score, smooth, band=band, **style)
     ax.set_xlabel("step")
-    frame_scores(ax, sweep, score)
+    frame_scores(ax, sweep, score, 0.12)
 
 
 def _paths(ax: Any, sweep: SweepRecord, label: str | None, f: Any) -> None:

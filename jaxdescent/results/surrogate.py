@@ -21,7 +21,7 @@ def on_its_scale(values: list[Any]) -> tuple[np.ndarray, str]:
         return np.arange(len(values), dtype=float), "labels"
     array = np.array(values, float)
     low, high = array.min(), array.max()
-    if low > 0 and high >= 8 * low and not (low > 0.01 and high < 1 and np.median(array) > 0.3):
+    if low > 0 and high >= 8 * low and np.quantile(array, 0.25) < low + (high - low) / 8:
         return np.log(array), "log"
     if low > 0 and high < 1 and 1 - low > 60 * (1 - high) and np.median(array) > 0.9:
         return np.log(array / (1 - array)), "logit"
@@ -38,7 +38,7 @@ class Surrogate:
     def __init__(
         self, points: np.ndarray, merit: np.ndarray, is_label: np.ndarray, start: Any = None
     ):
-        self.points, self._is_label = points, is_label
+        self.points, self.merit, self._is_label = points, merit, is_label
         finite = merit[np.isfinite(merit)]
         best, good, poor = np.quantile(finite, [0, 0.25, 0.9])
         self._floor = best - (good - best or (poor - best) / 10 or abs(best) or 1)

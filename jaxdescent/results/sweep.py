@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdescent.core.state import STATUS_NAMES
+from jaxdescent.core.state import STATUS_NAMES, Status
 from jaxdescent.results import saving
 from jaxdescent.results.export import Tabular
 from jaxdescent.results.record import on_test_rows
@@ -104,9 +104,11 @@ class Sweep(SweepRecord, Tabular):
             lowest = order.tolist().index(self.best_index[0])
             advised = self.learning_rates[order].tolist().index(verdict.best_rate)
             marks = {lowest: "lone dip" if "lone_dip" in verdict.flags else "", advised: "best"}
-        spread = np.linspace(0, len(self) - 1, min(len(self), _SHOWN_RATES)).round().astype(int)
-        scores = [self.along_rates(values) for values in self.scores.values()]
         status = self.along_rates(self.codes)
+        places = np.flatnonzero(~(status == Status.PRUNED).any(axis=1))
+        places = places if len(places) > 3 else np.arange(len(self))
+        spread = places[np.linspace(0, len(places) - 1, _SHOWN_RATES).round().astype(int)]
+        scores = [self.along_rates(values) for values in self.scores.values()]
         rows = []
         for place in sorted({*spread.tolist(), *marks}):
             means = [self._mean(values[place]) for values in scores]

@@ -233,7 +233,9 @@ def judge(sweep: SweepRecord) -> Verdict:
     _mark_stopped(words, status)
     if best_rate is not None and not sweep.fault:
         findings += [] if "no_progress" in flags else _ranges(rates, words)
-        if len(failing):
+        # One that was pruned might have diverged later.
+        is_hidden = (rates > best_rate) & (status == Status.PRUNED).any(axis=1)
+        if len(failing) and not (rates[is_hidden] < failing[0]).any():
             findings.append(f"Divergence begins at {failing[0]:.3g}.")
             least = max(0.9 * best_rate, rates[rates < failing[0]].max(initial=0) / 2)
             explained = (least, float(failing[0])) if sweep.is_plain_descent else None

@@ -35,6 +35,7 @@ PACK_BYTES = 2**26  # beyond this, a kernel's step runs from main memory
 FUSED_OPERATIONS = 500  # a step with more must also repay the time it takes to compile
 COMPILE_SECONDS = 3e-4  # for each operation, beyond what XLA takes
 TEAM_FLOPS, MOST_IN_A_TEAM = 6_000_000, 8  # of a step, for each core that shares one lane
+ROUNDS = 4  # of a search, which share the cost of building a kernel
 TILE_SECONDS = 1e-3  # of the host's time
 BRIEF_SECONDS = 0.025  # a job of few lanes that is this short cannot repay a second compilation
 # Each tile has a core to itself, so XLA must not split its operations over threads as well.
@@ -246,7 +247,7 @@ def _as_typical(job: Job, machine: Machine) -> Job:
         job,
         hyper=[np.resize(values, trials) for values in job.hyper],
         seeds=np.resize(job.seeds, seeds * job.fold_count),
-        timeline=dataclasses.replace(job.timeline, rungs=()),
+        timeline=dataclasses.replace(job.timeline, rungs=(), steps=ROUNDS * job.timeline.steps),
     )
 
 

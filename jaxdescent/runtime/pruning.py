@@ -18,18 +18,26 @@ def worse_half(merit: np.ndarray) -> np.ndarray:
     return np.argsort(merit, kind="stable")[ceil_div(len(merit), 2) :]
 
 
+def _far_from_hope(
+    powers: np.ndarray, gains: np.ndarray, window: tuple[float, float]
+) -> np.ndarray:
+    """Of rising rates. Past the first valley the best may be luck, so both have a window."""
+    is_valley = (gains >= np.append(gains[1:], -np.inf)) & (gains >= gains.max() / 2)
+    gaps = powers[:, None] - powers[[np.argmax(is_valley), np.argmax(gains)]]
+    return ((gaps < window[0]) | (gaps > window[1])).all(axis=1)
+
+
 def hopeless(hyper: Leaves, merit: np.ndarray, start: np.ndarray, share: float) -> np.ndarray:
-    """The rates far from the best one with the same other settings, after this share of a budget.
+    """The rates far from the best with the same other settings, after this share of the budget.
 
     Short horizons favour high rates, so the early window reaches further down.
     """
-    below, above = EARLY_WINDOW if share < 1 / 8 else LATE_WINDOW
-    powers = np.log10(hyper[0].astype(float))
-    others = np.column_stack([0 * powers, *hyper[1:]])
-    point = np.unique(others, axis=0, return_inverse=True)[1].ravel()
-    order = np.lexsort((merit, point))
-    best = order[np.searchsorted(point[order], point)]
-    has_gained = merit[best] < start[best] - 1e-4 * np.abs(
-        start[best]
-    )  # else it cannot be told yet
-    return has_gained & ((powers < powers[best] + below) | (powers > powers[best] + above))
+    order, lost = np.lexsort(hyper), np.zeros(len(merit), bool)
+    others = np.column_stack([0 * hyper[0], *hyper[1:]])[order]
+    for own in np.split(order, np.flatnonzero(np.diff(others, axis=0).any(axis=1)) + 1):
+        if merit[own].min() < (start[own] - 1e-4 * np.abs(start[own])).min() < np.inf:
+            window = EARLY_WINDOW if share < 1 / 8 else LATE_WINDOW
+            lost[own] = _far_from_hope(
+                np.log10(hyper[0][own]), start[own].min() - merit[own], window
+            )
+    return lost

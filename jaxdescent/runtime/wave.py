@@ -161,13 +161,15 @@ class Waves:
         job, outcome = self.job, self.ledger.outcome
         lanes = self.ledger.wave.reshape(-1, len(job.seeds))
         lanes = lanes[(outcome.status[lanes] == RUNNING).any(axis=1)]
+        if not len(lanes):
+            return
         stopped = self.ledger.stopped(lanes.ravel())
         now = self.scorer.at((stopped.end, stopped.origin)).reshape(
             *lanes.shape, outcome.scores.shape[1]
         )
         merit = job.ranking.of(now, outcome.status[lanes]).mean(axis=1)
         if self.ledger.config.stops_hopeless:
-            start = job.ranking.of(outcome.start_scores[lanes], outcome.status[lanes]).mean(axis=1)
+            start = job.ranking.sign * outcome.start_scores[lanes, job.ranking.column].mean(axis=1)
             hyper = take(job.hyper, lanes[:, 0] // len(job.seeds))
             losers = lanes[hopeless(hyper, merit, start, self.step / job.timeline.steps)]
         else:

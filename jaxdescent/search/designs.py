@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from scipy.stats import qmc
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from jaxdescent.core.state import Status
 from jaxdescent.results.surrogate import Surrogate, is_scale
@@ -44,6 +44,15 @@ def _candidates(
     return np.where(is_new, generator.random(shape), moved)
 
 
+def _contrasts(space: Space, names: list[str], best: np.ndarray) -> np.ndarray:
+    """The best trial with one setting at an end of its range, which shows whether that matters."""
+    moved = np.tile(best, (len(names) - 1, 2, 1))
+    for axis in range(1, len(names)):
+        moved[axis - 1, :, axis] = 0.02, 0.98
+    moved = snapped(space, names, moved.reshape(-1, len(best)))
+    return moved[np.abs(moved - best).max(axis=1) > 0.15]
+
+
 def search_space(rounds: Rounds, space: Space, most: int) -> Sweep:
     """A point has the rate, then each setting, then its branch of the space."""
     space, names = at_levels(space, rounds.programs.fixed), ["learning_rate", *names_in(space)]
@@ -64,6 +73,7 @@ def search_space(rounds: Rounds, space: Space, most: int) -> Sweep:
         return listed_trials("space", np.array(rates, float), columns)
 
     sequence, scales = qmc.Sobol(len(is_label), seed=generator), None
+    libraries = ThreadpoolController()
     count = min(DESIGN, (most - len(points) + 1) // 2)
     new = snapped(space, names, sequence.random(DESIGN)[:count])
     while True:
@@ -78,15 +88,18 @@ def search_space(rounds: Rounds, space: Space, most: int) -> Sweep:
         # Rates far outside the design would only stretch the model.
         is_pruned = (tried.codes == Status.PRUNED).any(axis=-1)
         told = np.isfinite(guide) | (~is_pruned & (np.abs(points[:, 0] - 0.5) < 1.5))
-        with threadpool_limits(1, "blas"):  # its matrices are too small to share
+        with libraries.limit(limits=1, user_api="blas"):  # its matrices are too small to share
             model = Surrogate(points[told], guide[told], is_label, scales)
             scales, smoothed = model.scales, (guide + model.expected(points)) / 2
             if count <= 0:
                 break
             candidates = snapped(space, names, _candidates(points, smoothed, generator))
-            new = model.most_promising(
-                candidates, count, 1.0 if len(points) + count >= most else 2.0
-            )
+            is_last = len(points) + count >= most
+            contrasts = _contrasts(space, names, points[np.argmin(smoothed)])[
+                : count * 3 // 4 * is_last
+            ]
+            proposed = model.most_promising(candidates, count - len(contrasts), 1 if is_last else 2)
+            new = np.vstack([proposed, contrasts])
     best = int(np.argmin(smoothed))
     if not rounds.can_confirm or rounds.gain(best) <= 0:
         return rounds.result(None)

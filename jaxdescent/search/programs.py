@@ -64,6 +64,7 @@ class Programs:
         factory = dataclasses.replace(factory, may_bundle=not self._as_floats)
         self._factory, self._faithful = routed(config, factory, trials), set[str]()
         self._first_values = {name: values[0] for name, values in trials.values.items()}
+        self._at_any_value: set[int] = set()
         candidates = self._candidates()
         try:
             self._choose_traced(candidates)
@@ -151,7 +152,7 @@ class Programs:
                 if name in self._traced and (name not in trusted or job.objective.reads(name))
                 if not isinstance(values[0], jax.core.Tracer)
             }
-            if columns and not traces_faithfully(job, self._factory, columns):
+            if columns and not traces_faithfully(job, self._factory, columns, self._at_any_value):
                 return False
         return True
 

@@ -91,23 +91,58 @@ def _finish_version_1(rounds: Rounds, table: Trials, most: int) -> bool:
     return any("began_as" not in call for call in saved.values())
 
 
-def _near(rounds: Rounds, setting: int) -> np.ndarray:
-    """Whether each setting is this one at a nearby rate."""
+def _decades_from(rounds: Rounds, setting: int) -> np.ndarray:
+    """To the rate of each setting; NaN for those that differ in another way too."""
     powers = np.log10(rounds.tried.learning_rates)
     row, point = divmod(setting, points := rounds.tried.means.size // len(powers))
-    return np.outer(np.abs(powers - powers[row]) <= NEAR, np.arange(points) == point).ravel()
+    return np.where(np.arange(points) == point, powers[:, None] - powers[row], np.nan).ravel()
+
+
+def _near(rounds: Rounds, setting: int) -> np.ndarray:
+    return np.abs(_decades_from(rounds, setting)) <= NEAR
+
+
+def _is_past_a_valley(rounds: Rounds, setting: int) -> bool:
+    """Whether a lower rate does nearly as well, and one in between does worse."""
+    decades, own = _decades_from(rounds, setting), rounds.tried.means.ravel()
+    lower = np.flatnonzero((decades < 0) & np.isfinite(own))
+    scores = own[lower[np.argsort(decades[lower])]]
+    valleys = scores[:-1][scores[:-1] < scores[1:]]
+    return bool((valleys < own[setting] + rounds.gain(setting) / 2).any())
 
 
 def _guide(rounds: Rounds) -> np.ndarray:
     """What each setting is expected to score, in terms that compare with the caller's own seeds."""
-    own = rounds.tried.means.ravel()
-    guide, steady = own + rounds.unrest, list(filter(rounds.is_steady, rounds.others))
+    own, noise = rounds.tried.means.ravel(), np.zeros(len(rounds.unrest))
+    steady = list(filter(rounds.is_steady, rounds.others))
+    for setting in rounds.others:  # a higher rate will hardly be steadier
+        noise = np.maximum(
+            noise, np.where(_decades_from(rounds, setting) > 0, rounds.noise(setting), 0)
+        )
+    guide = own + rounds.unrest + noise / 2
     for setting in steady:
         guide = np.where(_near(rounds, setting), own, guide)
-    guide[list(rounds.others)] = list(map(rounds.cautious, rounds.others))
+    for setting in rounds.others:  # past a valley, even three good seeds may be luck
+        doubt = 1.5 * rounds.noise(setting) if _is_past_a_valley(rounds, setting) else 0
+        guide[setting] = rounds.cautious(setting) + doubt
     if steady:  # some seeds are simply kinder than others, to all rates alike
         guide[steady] -= (guide[steady] - own[steady]).mean()
     return guide
+
+
+def _stopped_too_soon(rounds: Rounds, guide: np.ndarray) -> list[float]:
+    """A power beside the best rate that was already ahead of the leader when it was stopped."""
+    tried, leader = rounds.tried, int(np.argmin(guide))
+    so_far = tried.ranking.sign * tried.scores[tried.select].mean(axis=-1).ravel()
+    is_pruned = (tried.codes == Status.PRUNED).any(axis=-1).ravel()
+    powers = np.log10(tried.learning_rates).repeat(len(guide) // len(tried))
+    # One above the leader may only have been quicker to overfit, so it must be far ahead.
+    margin = abs(rounds.gain(leader)) if np.isfinite(guide[leader]) else 0
+    is_ahead = is_pruned & (so_far < guide[leader] - margin * (powers > powers[leader]))
+    for setting in sorted(np.flatnonzero(is_ahead), key=so_far.__getitem__):
+        if is_pruned[np.abs(_decades_from(rounds, setting)) < 0.2].all():
+            return [powers[setting] - 0.125]
+    return []
 
 
 def _tolerance(rounds: Rounds, leader: int) -> float:
@@ -165,6 +200,8 @@ def _next_powers(rounds: Rounds, left: int) -> np.ndarray:
     tried, guide = rounds.tried, _guide(rounds)
     if tried.fault or left <= 0:  # in the first case, no rate can help
         return np.zeros(0)
+    if revived := _stopped_too_soon(rounds, guide):
+        return np.array(revived)
     if _lowest_does_harm(tried):
         return np.log10(tried.learning_rates.min()) - 2 * np.arange(1, min(4, (left + 1) // 2) + 1)
     if not _has_gained(rounds) or not np.isfinite(guide).any():

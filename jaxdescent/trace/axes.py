@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,9 @@ from jaxdescent.core.rows import flattened_column
 from jaxdescent.core.state import Leaves
 from jaxdescent.core.traced import Traced, trace
 from jaxdescent.trace.job import Job
-from jaxdescent.trace.optimizers import Factory, trace_optimizer
+from jaxdescent.trace.objective import Objective
+from jaxdescent.trace.optimizers import Factory, trace_rule
+from jaxdescent.trace.type_tests import callers_code, may_test_a_type
 
 _ROUNDING = {"floor", "ceil", "round"}
 _MOVES = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
@@ -127,46 +129,67 @@ def _rounds_a_result(function: Traced, place: int) -> bool:
     return False
 
 
-def _undifferentiated(job: Job, factory: Factory | None, plain: Mapping[str, Any]) -> list[Traced]:
-    """The caller's code. A gradient keeps a traced number for its way back, and would differ."""
-    axes, point, key = job.objective.axes, job.first_start, job.objective.key_shape
-    objective = replace(job.objective, axes=replace(axes, fixed={**axes.fixed, **plain}))
-
-    def rows_of(function: Traced) -> Leaves:
-        shapes = function.codes[0].shapes[len(jax.tree.leaves(point)) :]
-        return job.data.shapes(shapes[0][0]) if job.data.count else []
-
-    batch, measure = rows_of(job.program.gradient), job.program.on_validation or job.program.on_data
-    scoring = functools.partial(objective.measure, metrics=True)
-    found = [
-        trace(objective.train, point, batch, key),
-        trace(scoring, point, rows_of(measure.traced), key),
-    ]
-    found += [trace(objective.factor, point, np.int32(0))] if objective.schedule else []
-    return found + (
-        [*trace_optimizer(factory, objective, point, None, [(batch, key)])[:2]] if factory else []
-    )
+def _with_plain(job: Job, plain: Mapping[str, Any]) -> Objective:
+    axes = job.objective.axes
+    return replace(job.objective, axes=replace(axes, fixed={**axes.fixed, **plain}))
 
 
-def traces_faithfully(job: Job, factory: Factory, columns: Mapping[str, list[Any]]) -> bool:
-    """Whether the job computes what it would with these settings as plain numbers."""
-    own = factory if factory.axes & columns.keys() else None
-    functions = _undifferentiated(job, own, {})
-    if any(
-        _rounds_a_result(f, _place(job, name))
-        for f in functions[: -2 if own else None]
-        for name in columns
-    ):
+def _rows_of(job: Job, function: Traced) -> Leaves:
+    shapes = function.codes[0].shapes[len(jax.tree.leaves(job.first_start)) :]
+    return job.data.shapes(shapes[0][0]) if job.data.count else []
+
+
+def _readers(job: Job, names: Collection[str], plain: Mapping[str, Any]) -> list[Traced]:
+    """The loss, metrics and schedule, if they name any of these.
+
+    A gradient keeps a traced number for its way back, and would differ.
+    """
+    objective, point, key = _with_plain(job, plain), job.first_start, job.objective.key_shape
+    found = [trace(objective.factor, point, np.int32(0))] if objective.schedule else []
+    if any(map(objective.reads, names)):
+        measure = job.program.on_validation or job.program.on_data
+        scoring = functools.partial(objective.measure, metrics=True)
+        found.append(trace(objective.train, point, _rows_of(job, job.program.gradient), key))
+        found.append(trace(scoring, point, _rows_of(job, measure.traced), key))
+    return found
+
+
+def _rule(
+    job: Job, factory: Factory, names: Collection[str], plain: Mapping[str, Any]
+) -> list[Traced]:
+    """The optimizer's start and update, if it names any of these."""
+    if factory.axes.isdisjoint(names):
+        return []
+    inputs = _rows_of(job, job.program.gradient), job.objective.key_shape
+    return list(trace_rule(factory, _with_plain(job, plain), job.first_start, None, [inputs])[:2])
+
+
+def traces_faithfully(
+    job: Job, factory: Factory, columns: Mapping[str, list[Any]], at_any_value: set[int]
+) -> bool:
+    """Whether the job computes what it would with these settings as plain numbers.
+
+    `at_any_value` gathers the ids of the programs that are seen to do so whatever the values.
+    """
+    if id(job.program) in at_any_value:
+        return True
+    with callers_code() as ran:
+        readers, rule = _readers(job, columns, {}), _rule(job, factory, columns, {})
+    if is_blind := not any(map(may_test_a_type, ran)):
+        columns = {name: sorted({min(values), max(values)}) for name, values in columns.items()}
+    if any(_rounds_a_result(f, _place(job, name)) for f in readers for name in columns):
         return False
     for turn in range(max(map(len, columns.values()))):
         plain = {name: values[turn % len(values)] for name, values in columns.items()}
         known = {_place(job, name): value for name, value in plain.items()}
         try:
-            pairs = zip(functions, _undifferentiated(job, own, plain), strict=True)
+            others = _readers(job, columns, plain) + _rule(job, factory, columns, plain)
         except (TypeError, AttributeError, ZeroDivisionError):  # it wants arrays, then
             continue
+        pairs = zip(readers + rule, others, strict=True)
         if not all(compute_alike(ours, known, theirs, known) for ours, theirs in pairs):
             return False
+    at_any_value.update([id(job.program)] * is_blind)
     return True
 
 

@@ -186,8 +186,8 @@ def trace_optimizer(
         if factory.source in _UNCHANGING and not objective.axes.fixed and not is_transformed():
             what = factory, objective.axes.traced, objective.axes.integers
             shapes = objective.layout.trained_tree(point.params), point, factor
-            return cached(what, shapes, lambda: _trace_optimizer(factory, *arguments))
-        parts = _trace_optimizer(factory, *arguments)
+            return cached(what, shapes, lambda: trace_rule(factory, *arguments))
+        parts = trace_rule(factory, *arguments)
     except Exception as error:
         if not factory.traces_its_rate:
             raise
@@ -210,7 +210,7 @@ def _refuse_if_the_type_matters(factory: Factory, parts: Parts, arguments: Any) 
         return factory(rate, named)
 
     try:
-        plain = _trace_optimizer(Factory(with_a_number, factory.axes), *arguments)
+        plain = trace_rule(Factory(with_a_number, factory.axes), *arguments)
     except Exception:  # it wants an array, then
         return
     known = {len(point.params) + len(point.state): rate}
@@ -222,7 +222,7 @@ def _refuse_if_the_type_matters(factory: Factory, parts: Parts, arguments: Any) 
             raise NeedsNumberError
 
 
-def _trace_optimizer(
+def trace_rule(
     factory: Factory,
     objective: Objective,
     point: Point,
