@@ -85,11 +85,8 @@ def test_every_call_resumes_after_every_few_chunks(call, options, tmp_path, monk
 
     def outcome(**more):
         result = call(line_loss, PARAMS, DATA, batch_size=11, epochs=2, **options, **more)
-        return (
-            result.finals["sgd"].parts[0].outcome
-            if call is jd.compare
-            else getattr(result, "outcome", result)
-        )
+        result = result.finals["sgd"] if call is jd.compare else result
+        return result if call is jd.fit else [part.outcome for part in result.parts]
 
     expected, save, saves = outcome(), checkpoint.Checkpoint.save, []
 

@@ -100,6 +100,23 @@ def test_a_fault_in_the_problem_is_found_before_training(text, message, file, ca
     assert main(["sweep", f"{file}:p"]) == 2 and message in capsys.readouterr().err
 
 
+def test_grid_space_and_cv(file, tmp_path, capsys):
+    file.write_text(DATA + "'validation': np.ones((1, 2)), 'optimizer': 'momentum'}")
+    command = ["sweep", f"{file}:p", "--count", "2", "--seeds", "1", "--cv", "2"]
+    grid = ["--grid", "steps=1,2", "nesterov=false, True", "--grid", "batch_size=all"]
+    assert main([*command, *grid, "--save", str(tmp_path / "out.csv")]) == 0
+    table = pd.read_csv(tmp_path / "out.csv")
+    assert len(table) == 16 and table.fold.max() == 1 and table.nesterov.sum() == 8
+    assert table.steps.tolist()[3:5] == [1, 2]
+    capsys.readouterr()
+    space = ["--space", "momentum=uniform:0.5:0.6", "--max-rates", "8", "--json"]
+    assert main(["tune", f"{file}:p", *space]) == 0
+    assert all(0.5 <= x <= 0.6 for x in strict_json(capsys.readouterr().out)["trials"]["momentum"])
+    with pytest.raises(SystemExit):
+        main(["tune", f"{file}:p", "--space", "momentum=0.5:0.6"])
+    assert "NAME=KIND:LOW:HIGH" in capsys.readouterr().err
+
+
 def test_saving_as_csv_keeps_text_as_text_and_spares_other_files(file, tmp_path, capsys):
     file.write_text(PROBLEM + "bowl['metrics'] = {'=1+1': lambda w: -w[0] ** 2}")
     command = ["sweep", f"{file}:bowl", "--rates", "0.25", "0.5", "--count", "2", "--seeds", "1"]

@@ -1,7 +1,8 @@
 import importlib
 
-from jaxdescent.problems import ready
-from tests.common import library
+import numpy as np
+
+from tests.common import distance, library
 
 
 def main_of(name):
@@ -36,7 +37,8 @@ def test_rate_against_width():
 
 def test_five_optimizers():
     example = importlib.import_module("examples.five_optimizers")
-    table = example.main(ready.digits, 1, max_rates=8, seeds=1, fresh_seeds=2, engine="xla")
+    problem = {"loss": distance, "params": 0.0, "data": np.ones(2)}
+    table = example.main(lambda: problem, 1, max_rates=8, seeds=1, fresh_seeds=2, engine="xla")
     tuned = {standing.variant: set(standing.settings) for standing in table.standings}
     assert tuned["sgd"] == {"momentum"} and tuned["lion"] == {"b1", "b2", "weight_decay"}
     assert len(tuned) == 5 and {len(sweep) for sweep in table.sweeps.values()} == {8}

@@ -104,7 +104,7 @@ def by_optax(step, warmup):
 
 @pytest.mark.parametrize(("schedule", "jobs"), [(ramp, 1), (by_python, 5), (by_optax, 5)])
 def test_a_schedule_gets_its_setting_and_shares_a_pass_where_it_can(schedule, jobs):
-    warmups, rate = [1, 2, 3, 5, 9], 0.3
+    warmups, rate = [1.0, 2.0, 3.0, 5.0, 9.0], 0.3
     result = jd.sweep(
         q,
         1.0,

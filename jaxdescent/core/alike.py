@@ -102,7 +102,9 @@ class Unfolded(Flat):
             return self.arguments.index(number) if number in self.varying else None, ()
         eqn, inputs, outputs = self.maker[number]
         what = describe_operation(eqn)
-        if eqn.primitive.name in (*_LOOPS, "cond"):
+        if eqn.primitive.name == "convert_element_type":  # beside a number, JAX makes it weak
+            what = str(eqn.params["new_dtype"])
+        elif eqn.primitive.name in (*_LOOPS, "cond"):
             what = f"{eqn.primitive.name}{eqn.params.get('length')}{eqn.params.get('reverse')}"
         return (what.split("callback")[0], outputs.index(number), len(inputs)), inputs
 

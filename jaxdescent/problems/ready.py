@@ -36,10 +36,10 @@ def digits() -> dict[str, Any]:
     )
 
 
-def digits_mlp() -> dict[str, Any]:
+def digits_mlp(width: int = 32) -> dict[str, Any]:
     """A network with one hidden layer, whose `width` can be a setting."""
 
-    def start(key: jax.Array, width: int = 32) -> dict[str, Any]:
+    def start(key: jax.Array, width: int = width) -> dict[str, Any]:
         first, second = jax.random.split(key)
         return {
             "w1": jax.random.normal(first, (64, width)) / 8,

@@ -73,7 +73,8 @@ def _doubt_of_the_gap(first: np.ndarray, second: np.ndarray) -> float:
     apart = special.stdtrit(2 * len(first) - 2, 0.975) * math.sqrt(
         (first.var(ddof=1) + second.var(ddof=1)) / len(first)
     )
-    return float(min(apart, half_width(second - first)))
+    are_apart = len(first) > 2 and second.min() > first.max() + np.ptp(first)
+    return 0 if are_apart else float(min(apart, half_width(second - first)))
 
 
 def _crossed(reading: Reading, name: str) -> Influence:

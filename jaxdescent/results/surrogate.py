@@ -40,7 +40,7 @@ class Surrogate:
     ):
         self.points, self.merit, self._is_label = points, merit, is_label
         finite = merit[np.isfinite(merit)]
-        best, good, poor = np.quantile(finite, [0, 0.25, 0.9])
+        best, good, poor = np.quantile(finite, [0, 0.25, 0.9]).tolist()
         self._floor = best - (good - best or (poor - best) / 10 or abs(best) or 1)
         heights = np.log(
             np.minimum(merit, poor if poor > best else finite.max() * 2 - self._floor) - self._floor
@@ -81,7 +81,7 @@ class Surrogate:
 
         lowest, count = cost(self.scales), len(self.scales)
         for factor in factors:
-            for axis in np.flatnonzero([*gaps.any(axis=(0, 1)), True]):
+            for axis in np.flatnonzero(np.append(gaps.any(axis=(0, 1)), True)):
                 is_noise = bool(axis == count - 1)
                 low, high = NOISES if is_noise else LENGTHS
                 for step in np.array([factor, 1 / factor]) ** (1 + is_noise):

@@ -142,6 +142,8 @@ class Sweep(SweepRecord, Tabular):
             for v, p in zip([*axes.values(), *repeats.values()], places, strict=True)
         ]
         results = {"status": self.status, "steps": self.steps, **self.scores, **on_test_rows(self)}
+        if "steps" in axes:  # there, it is the budget
+            results = {"steps_taken" if name == "steps" else name: x for name, x in results.items()}
         columns += [values.reshape(-1) for values in results.values()]
         return pd.DataFrame(dict(enumerate(columns))).set_axis([*axes, *repeats, *results], axis=1)
 

@@ -139,7 +139,7 @@ def _stopped_too_soon(rounds: Rounds, guide: np.ndarray) -> list[float]:
     # One above the leader may only have been quicker to overfit, so it must be far ahead.
     margin = abs(rounds.gain(leader)) if np.isfinite(guide[leader]) else 0
     is_ahead = is_pruned & (so_far < guide[leader] - margin * (powers > powers[leader]))
-    for setting in sorted(np.flatnonzero(is_ahead), key=so_far.__getitem__):
+    for setting in sorted(np.flatnonzero(is_ahead).tolist(), key=so_far.__getitem__):
         if is_pruned[np.abs(_decades_from(rounds, setting)) < 0.2].all():
             return [powers[setting] - 0.125]
     return []

@@ -164,7 +164,14 @@ class Study:
         )
         # All that a program depends on and that can differ within one call.
         constants = [s.value for s in start.layout.slots if s.role == "constant"]
-        fixed = [*axes.fixed.values(), *constants * is_drawn(config.params), factory.source]
+        named = factory.axes | named_by_params(config) | settings_named_by(objective.schedule)
+        fixed = [x for name, x in axes.fixed.items() if name in named or objective.reads(name)]
+        fixed += [
+            *constants * is_drawn(config.params),
+            factory.source,
+            objective.schedule,
+            not schedule,
+        ]
         shapes = [(leaf.shape[1:], leaf.dtype) for leaf in (*start.params, *start.state)]
         names = axes.traced, axes.integers, tuple(axes.fixed), factory.axes, factory.number
         key = *names, *map(identity_of, fixed), *shapes, batching, validation.count

@@ -82,7 +82,7 @@ def _score_afresh(
     """The winner on fresh seeds, and the seconds that a step takes in a single run."""
     config, is_version_1 = programs.study.config, programs.study.began_as == 1
     winner, changes = _at_its_best(tuned, is_version_1), {"halvings": 0, "keep": "all"}
-    fresh = replace(config, seeds=seeds, typical_round=None, **changes)  # type: ignore[arg-type]
+    fresh = replace(config, seeds=seeds, **changes)  # type: ignore[arg-type]
     if not config.patience and not config.eval_every:
         budget = tuned.part_of(tuned.best_lane).history_steps[-1]
         fresh = replace(fresh, eval_every=math.ceil(budget / _CURVE_POINTS))
