@@ -178,6 +178,16 @@ def test_a_rate_that_was_stopped_can_still_win():
     assert 0.3 < jd.tune(q, 1.0, optimizer="sgd", steps=64, schedule=late).best.learning_rate < 1.7
 
 
+def test_tune_looks_past_a_plateau_that_high_rates_reach_sooner():
+    x = np.array([1, 2, 3, 5, 7, 10.0])
+
+    def misfit(b):  # a high rate saturates the exponential, and fits only the mean
+        return jnp.sum((b[0] * (1 - jnp.exp(-b[1] * x)) - 214 * (1 - np.exp(-0.55 * x))) ** 2)
+
+    dense = jd.sweep(misfit, [1, 1], steps=1000, learning_rates=np.geomspace(0.01, 100, 33))
+    assert jd.tune(misfit, [1, 1], steps=1000).best.loss < dense.best.loss + dense.loss[28, 0] / 10
+
+
 def test_the_verdict_on_a_grid_of_known_truth():
     def f(w, width, shift):
         return q(w) * width + 0 * shift + 1e-9 * shift

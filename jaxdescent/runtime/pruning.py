@@ -22,7 +22,7 @@ def _far_from_hope(
     powers: np.ndarray, gains: np.ndarray, window: tuple[float, float]
 ) -> np.ndarray:
     """Of rising rates. Past the first valley the best may be luck, so both have a window."""
-    is_valley = (gains >= np.append(gains[1:], -np.inf)) & (gains >= gains.max() / 2)
+    is_valley = (gains * 1.001 >= np.append(gains[1:], -np.inf)) & (gains >= gains.max() / 2)
     gaps = powers[:, None] - powers[[np.argmax(is_valley), np.argmax(gains)]]
     return ((gaps < window[0]) | (gaps > window[1])).all(axis=1)
 

@@ -155,28 +155,37 @@ def _tolerance(rounds: Rounds, leader: int) -> float:
     return 4 * (min(noises, default=math.inf) + negligible(mean, 0, dtype))
 
 
+def _next_to(
+    powers: np.ndarray, is_open: np.ndarray, place: int, side: int
+) -> tuple[int | None, float]:
+    """The nearest rate that way, and how far. One that `is_open` was stopped, and may yet win."""
+    away = side * (powers - powers[place])
+    bounds = np.flatnonzero(away > np.where(is_open, COARSE, 0))
+    return (
+        (None, _WIDENING)
+        if not len(bounds)
+        else (int(n := bounds[np.argmin(away[bounds])]), away[n])
+    )
+
+
 def _beside(
     powers: np.ndarray, guide: np.ndarray, is_open: np.ndarray, tolerance: float
 ) -> Iterator[float]:
-    """New powers on either side of the best. One that `is_open` was stopped, so it may yet win."""
+    """New powers on either side of the best rate, or of the plateau that it is on."""
     best = int(np.argmin(guide))
-    gaps, excesses = [], []
+    level = np.flatnonzero(guide <= guide[best] + 1e-5 * abs(guide[best]))
     for side in (-1, 1):
-        away = side * (powers - powers[best])
-        bounds = np.flatnonzero(away > np.where(is_open, COARSE, 0))
-        nearest = bounds[np.argmin(away[bounds])] if len(bounds) else None
-        gaps.append(_WIDENING if nearest is None else away[nearest])
-        excesses.append(math.nan if nearest is None else guide[nearest] - guide[best])
-    for side, gap, excess, other_gap, other in zip(
-        (-1, 1), gaps, excesses, gaps[::-1], excesses[::-1], strict=True
-    ):
-        # If the score is convex, it falls on this side no faster than it rises on the other.
-        could_gain = not other * gap / other_gap <= tolerance
-        if gap > COARSE if not math.isnan(excess) else other > 0 or math.isnan(other):
-            count = min(3, math.ceil(gap / 0.55) - 1) or 1
-        else:
-            count = int(gap > FINEST and could_gain and tolerance < math.inf)
-        for power in powers[best] + side * gap * np.arange(1, count + 1) / (count + 1):
+        end = int(level[np.argmax(side * powers[level])])
+        (nearest, gap), (opposite, other_gap) = (
+            _next_to(powers, is_open, end, s) for s in (side, -side)
+        )
+        rise = math.inf if opposite is None else guide[opposite] - guide[best]
+        if gap > COARSE:
+            has_levelled_off = nearest is None and len(level) > 1
+            count = 0 if has_levelled_off else min(3, math.ceil(gap / 0.55) - 1) or 1
+        else:  # if the score is convex, it falls on this side no faster than it rises on the other
+            count = int(gap > FINEST and rise * gap / other_gap > tolerance)
+        for power in powers[end] + side * gap * np.arange(1, count + 1) / (count + 1):
             yield power + 0.03 * (np.abs(powers - power).min() < 0.01)  # not a stopped one again
 
 
