@@ -19,8 +19,9 @@ from jaxdescent.runtime.machine import Machine
 from jaxdescent.runtime.plan import Plan, make_plan
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.runtime.resuming import restore
+from jaxdescent.runtime.scoring import start_scores
 from jaxdescent.runtime.wave import Waves
-from jaxdescent.runtime.workers import Workers
+from jaxdescent.runtime.workers import workers
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job
 
@@ -52,7 +53,7 @@ def _next_wave(ledger: Ledger, plan: Plan) -> np.ndarray:
 def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any) -> None:
     job, ledger = waves.job, waves.ledger
     left = np.flatnonzero(~ledger.done)
-    scores = ledger.outcome.start_scores[left] = waves.start_scorer.at_start(left)
+    scores = ledger.outcome.start_scores[left] = start_scores(job, waves.score_start, left)
     blame_data_for_the_start(job, scores)
 
     def save(always: bool) -> None:
@@ -130,8 +131,8 @@ def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Led
                 tiled, engine, reason = arrange(job, machine, "xla" if refusal else config.engine)
                 plan = make_plan(tiled, machine, engine)
                 if not ledger.done.all():
-                    with Workers(plan.workers) as workers:
-                        waves = Waves(tiled, plan, ledger, workers)
+                    with workers(plan.workers) as pool:
+                        waves = Waves(tiled, plan, ledger, pool)
                         with threadpool_limits(1, "blas") if plan.limits_blas else nullcontext():
                             _run_waves(waves, checkpoint, bar)
                 elif checkpoint is not None and not checkpoint.exists():

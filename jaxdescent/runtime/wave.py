@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,14 +12,14 @@ import numpy as np
 
 from jaxdescent.core.ending import finish
 from jaxdescent.core.scan import Chunk, advance
-from jaxdescent.core.state import RUNNING, Lane, Status
+from jaxdescent.core.state import RUNNING, Lane, Origin, Point, Status
 from jaxdescent.core.timeline import Segments, ceil_div
 from jaxdescent.runtime.chunks import Chunks
 from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.plan import Plan
 from jaxdescent.runtime.progress import NONE_PAUSED, Paused
 from jaxdescent.runtime.pruning import hopeless, worse_half
-from jaxdescent.runtime.scoring import Scorer
+from jaxdescent.runtime.scoring import scoring
 from jaxdescent.runtime.tiles import (
     Tile,
     concatenate,
@@ -31,7 +31,7 @@ from jaxdescent.runtime.tiles import (
     take,
 )
 from jaxdescent.runtime.verify import preparing_its_trial, verify
-from jaxdescent.runtime.workers import Workers, ctrl_c_deferred
+from jaxdescent.runtime.workers import ctrl_c_deferred, together
 from jaxdescent.trace.cache import wait_for_compilers
 from jaxdescent.trace.job import Job
 
@@ -44,8 +44,8 @@ def _among(wanted: np.ndarray, function: Any, lanes: Any, otherwise: np.ndarray)
 
 
 class Waves:
-    def __init__(self, job: Job, plan: Plan, ledger: Ledger, workers: Workers):
-        self.job, self.plan, self.ledger, self.workers = job, plan, ledger, workers
+    def __init__(self, job: Job, plan: Plan, ledger: Ledger, pool: Executor):
+        self.job, self.plan, self.ledger, self.pool = job, plan, ledger, pool
         folds = range(1 if job.mixes_folds else job.fold_count)
         self.shared, self.chunks = (
             plan.engine.share(list(map(job.shared, folds))),
@@ -55,12 +55,12 @@ class Waves:
         self.engine = preparing_its_trial(job, plan.engine, shared, self.chunks)
         # Each program compiles in the background while the next is lowered.
         self.kernel = self.engine.compile(advance, lane_shapes(job), (shared, self.chunks.shapes()))
-        self.scorer = Scorer(job, self.engine, self.shared, workers)
-        self.start_scorer = Scorer(job, plan.start_engine, self.shared, workers)
+        self._score, evaluating = scoring(job, self.engine, self.shared, pool)
+        self.score_start = scoring(job, plan.start_engine, self.shared, pool)[0]
         self._first_lanes = first_lanes(job, self.engine.width)
 
         if self.engine.name == "fused":
-            verify(job, self.engine, shared, self.chunks, (self.kernel, self.scorer.kernel))
+            verify(job, self.engine, shared, self.chunks, (self.kernel, evaluating))
         wait_for_compilers()
         self.step = 0  # that all the tiles have reached
         self.tiles: list[Tile] = []
@@ -84,7 +84,7 @@ class Waves:
         # In a wave that was under way, a lane that is not paused has stopped.
         fresh = lanes[:0] if len(self.ledger.wave) else lanes[~self.ledger.is_paused(lanes)]
         parts = cut(self.job.group_of(fresh), self.engine.width)
-        tiles = self.workers.map(new_tile, parts)
+        tiles = list(self.pool.map(new_tile, parts))
         with self._changing():
             if not len(self.ledger.wave):
                 self.ledger.open_wave(lanes)
@@ -153,6 +153,9 @@ class Waves:
             tiles += full + loose
         self.tiles = tiles
 
+    def _scores_at(self, lanes: tuple[Point, Origin]) -> np.ndarray:
+        return self._score(lanes[1], lambda places: take(lanes[0], places))
+
     def _prune(self) -> None:
         """Of the settings that still have a running lane."""
         if self.job.dropped is not None:
@@ -164,7 +167,7 @@ class Waves:
         if not len(lanes):
             return
         stopped = self.ledger.stopped(lanes.ravel())
-        now = self.scorer.at((stopped.end, stopped.origin)).reshape(
+        now = self._scores_at((stopped.end, stopped.origin)).reshape(
             *lanes.shape, outcome.scores.shape[1]
         )
         merit = job.ranking.of(now, outcome.status[lanes]).mean(axis=1)
@@ -182,7 +185,7 @@ class Waves:
 
     def _prepare(self, span: tuple[int, int]) -> tuple[Segments, dict[int, Future[Chunk]]]:
         segments, groups = self.job.timeline.segments(*span), {tile.group for tile in self.tiles}
-        return segments, {g: self.workers.submit(self.chunks.build, g, segments) for g in groups}
+        return segments, {g: self.pool.submit(self.chunks.build, g, segments) for g in groups}
 
     def _advance(self, tile: Tile, chunk: Future[Chunk], segments: Segments) -> None:
         shared = self.shared[tile.group % len(self.shared)]
@@ -202,7 +205,7 @@ class Waves:
                 self._advance(tile, chunks[tile.group], segments)
 
         with self._changing() as pressed:
-            with self.workers.together() as submit:
+            with together(self.pool) as submit:
                 for tile in self.tiles:
                     if tile.step < stop:
                         submit(advance_unless_pressed, tile)
@@ -233,6 +236,6 @@ class Waves:
     def finish(self) -> None:
         stopped = self.ledger.stopped(self.ledger.wave)
         with np.errstate(all="ignore"):
-            ended = finish(np, _among, self.scorer.at, stopped, *self.job.ending)
+            ended = finish(np, _among, self._scores_at, stopped, *self.job.ending)
         with self._changing():
             self.ledger.close_wave(*ended)

@@ -2,9 +2,9 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -31,38 +31,31 @@ def ctrl_c_deferred() -> Iterator[threading.Event]:
         usual(signal.SIGINT, None)
 
 
-class Workers:
-    """On leaving the `with` block, tasks not yet begun are dropped."""
+@contextmanager
+def workers(count: int) -> Iterator[Executor]:
+    """On leaving the block, tasks not yet begun are dropped."""
+    config: Any = jax.config
+    x64, device, own = config.jax_enable_x64, config.jax_default_device, threading.local()
 
-    def __init__(self, count: int):
-        self._pool = ThreadPoolExecutor(count, "jaxdescent")
-        config: Any = jax.config
-        self._x64, self._device = config.jax_enable_x64, config.jax_default_device
+    def enter_callers_context() -> None:  # JAX's context managers hold for one thread only
+        own.context = ExitStack()
+        own.context.enter_context(jax.enable_x64(x64))
+        own.context.enter_context(jax.default_device(device))
 
-    def __enter__(self) -> "Workers":
-        return self
+    pool = ThreadPoolExecutor(count, "jaxdescent", enter_callers_context)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
-    def __exit__(self, *_: Any) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def submit(self, task: Callable[..., Any], *args: Any) -> Future[Any]:
-        def in_callers_context() -> Any:
-            # JAX's context managers hold for one thread only.
-            with jax.enable_x64(self._x64), jax.default_device(self._device):
-                return task(*args)
-
-        return self._pool.submit(in_callers_context)
-
-    @contextmanager
-    def together(self) -> Iterator[Callable[..., None]]:
-        """For tasks that change shared state: however the block ends, none is left running."""
-        tasks: list[Future[Any]] = []
-        try:
-            yield lambda *call: tasks.append(self.submit(*call))
-            for task in tasks:
-                task.result()
-        finally:
-            wait([task for task in tasks if not task.cancel()])
-
-    def map(self, task: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-        return [future.result() for future in [self.submit(task, item) for item in items]]
+@contextmanager
+def together(pool: Executor) -> Iterator[Callable[..., None]]:
+    """For tasks that change shared state: however the block ends, none is left running."""
+    tasks: list[Future[Any]] = []
+    try:
+        yield lambda *call: tasks.append(pool.submit(*call))
+        for task in tasks:
+            task.result()
+    finally:
+        wait([task for task in tasks if not task.cancel()])
