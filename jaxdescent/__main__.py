@@ -68,8 +68,8 @@ def range_or_axis(text: str) -> tuple[str, Any]:
     are_numbers = len(bounds) == 2 and all(type(x) in (int, float) for x in bounds)
     if kind not in _RANGES or not are_numbers or not bounds[0] < bounds[1]:
         raise argparse.ArgumentTypeError(
-            f"got {text!r}; write NAME=KIND:LOW:HIGH with KIND one of {', '.join(_RANGES)}, "
-            "such as weight_decay=loguniform:1e-4:1, or NAME=A,B,C"
+            f"got {text!r}; write NAME=KIND:LOW:HIGH with KIND one of {', '.join(_RANGES)} "
+            "and LOW below HIGH, such as weight_decay=loguniform:1e-4:1, or NAME=A,B,C"
         )
     return name, _RANGES[kind](*bounds)
 
@@ -217,7 +217,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(flags)
     except (Exception, SystemExit) as error:  # the problem's own code can raise anything
-        print(f"jaxdescent: error: {_described(error, flags['problem'])}", file=sys.stderr)
+        lines = _described(error, flags["problem"]), *getattr(error, "__notes__", ())
+        print("jaxdescent: error:", "\n".join(lines), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

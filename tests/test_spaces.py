@@ -3,6 +3,7 @@
 import functools
 import io
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -208,6 +209,35 @@ def test_the_verdict_on_a_grid_of_known_truth():
         result
     )
     assert "shown at width=" in str(result)
+
+
+def test_the_verdict_claims_nothing_that_pruning_or_noise_hides():
+    call = {"optimizer": "momentum", "learning_rates": np.geomspace(1e-3, 1, 4), "steps": 16}
+    pruned = jd.sweep(q, 1.0, grid={"momentum": [0.1, 0.9]}, prune=True, **call)
+    assert pruned.verdict.matters == {"momentum": None} and "every momentum" not in str(pruned)
+
+    def noisy(w, key, training, depth):
+        return q(w) + (1 - training) * (
+            1 + depth / 100 + jax.random.uniform(jax.random.fold_in(key, depth))
+        )
+
+    unsure = jd.sweep(noisy, 2.0, grid={"depth": [2, 3]}, seeds=3, select="loss", **call)
+    assert unsure.verdict.matters == {"depth": None} and "try values" not in str(unsure)
+
+
+def test_a_value_that_starts_at_its_minimum_does_not_speak_for_the_others():
+    result = jd.sweep(
+        lambda w, c: q(w - c), 0.0, steps=9, learning_rates=[0.01, 0.1], grid={"c": [0.0, 1.0]}
+    )
+    assert "At c=0, no rate beat" in str(result) and "rates above" not in str(result)
+
+
+def test_none_is_named_and_a_bad_value_is_too():
+    call = {"loss": line_loss, "params": PARAMS, "data": DATA, "learning_rates": [0.1], "steps": 2}
+    result = jd.sweep(**call, grid={"batch_size": [8, None]}, engine="xla")
+    assert " at None" in str(result) and "\n0.1,8,0," in result.to_csv()
+    with pytest.raises(TypeError, match=r"with b1='O\.9'"):
+        jd.sweep(**call, grid={"b1": [0.8, "O.9"]})
 
 
 @pytest.fixture(scope="module")

@@ -168,6 +168,13 @@ def test_a_fault_of_the_start_is_named_and_no_rate_is_blamed(f, start, optimizer
     assert tuned.learning_rates.min() > 1e-10 and tuned.learning_rates.max() < 1e9
 
 
+def test_a_counter_that_lowers_the_loss_does_not_make_the_budget_short():
+    def falling(w, state):
+        return q(w) - 0.01 * state, state + 1
+
+    assert "short_budget" not in verdict_of(falling, 1.0, [0.1, 0.3], steps=999, state=0.0).flags
+
+
 def test_a_schedule_that_is_0_throughout_is_named():
     idle = sweep_q([0.1, 1, 2], steps=30, schedule=lambda step: 1.0 * (step > 40))
     assert "schedule is not 0" in idle.verdict.advice

@@ -45,7 +45,7 @@ def without_a_winner(sweep: SweepRecord) -> str:
 
 
 def late_fall(reading: Reading) -> float:
-    if not reading.curves.metric_still_gains(reading.best):
+    if reading.sweep.drifts or not reading.curves.metric_still_gains(reading.best):
         return 0
     least = negligible(reading.means[reading.best], reading.gain, reading.dtype, share=0)
     return reading.curves.late_fall(reading.best, 4 * least)
@@ -55,6 +55,11 @@ def _edges(influences: Mapping[str, Influence]) -> Iterator[str]:
     for name, influence in influences.items():
         if influence.edge:
             yield f"the best {name} is at the edge of its axis: try values {influence.edge}"
+
+
+def _gains_elsewhere(sweep: SweepRecord) -> bool:
+    starts = sweep.start_scores[..., 0]
+    return bool((sweep.loss < starts - 1e-3 * np.abs(starts)).any())
 
 
 def _after_no_progress(reading: Reading) -> str:
@@ -102,6 +107,8 @@ def _wider_rates(reading: Reading) -> Iterator[str]:
 
 def next_steps(reading: Reading, flags: set[str], influences: Mapping[str, Influence]) -> str:
     rate = reading.rates[reading.best]
+    if "no_progress" in flags and "unranked" in flags and _gains_elsewhere(reading.sweep):
+        return _with_general_steps([], reading, flags)
     if "no_progress" in flags:
         return f"Next: {_after_no_progress(reading)}."
     steps = [*_wider_rates(reading), *_edges(influences)]

@@ -119,7 +119,8 @@ class Curves:
         shows = (loss < validation) & ((turned & stays_low) | (stays_worse & fits))
         start = self.starts[..., 0]
         has_learnt = (self._change() < 0) & (loss - loss[best] <= (start - loss[best]) / 10)
-        return _most(shows & has_learnt)
+        fits_as_well = fits | (loss - loss[best] <= np.abs(loss[best]) / 4)
+        return _most(shows & has_learnt & fits_as_well)
 
     def words(self, best: int, lowest_good: int) -> np.ndarray:
         """For each rate, what held it back, supposing that it is not as good as the best."""
@@ -185,6 +186,8 @@ class Curves:
             before, after = offset + 0.75 * slope, max(offset + slope, late.min())
         else:
             return 0
+        if has_evaluations:  # getting back to an earlier low is no fall
+            before = min(before, curve[: len(curve) - count].min(initial=np.inf))
         gain = self.starts[place, :, int(has_evaluations)].mean() - after
         # A loss may be offset by any constant, so the fall also counts against all that it gained.
         scale = min(abs(before), gain) if gain > 0 else abs(before)

@@ -23,6 +23,8 @@ def refuse_to_replace_others(path: Path) -> None:
 
 def _as_text(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
+    if cell is None:  # as text, or its column would be taken for floats
+        return ""
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else getattr(cell, "__name__", cell)
 

@@ -16,6 +16,7 @@ from jaxdescent.results.tables import shown
 
 FEW_VALUES = 8  # that a sentence can list
 SMALL = 0.003  # of the best score or of its gain
+UNIMPORTANT = 0.1  # of the same
 FLAT = 8  # a length of the model, in ranges of its axis
 MOST_MODELLED, TRIALS_PER_AXIS, LEAST_EXPLAINED = 256, 5, 0.5
 
@@ -30,18 +31,20 @@ def _least(reading: Reading, share: float = SMALL) -> float:
     return negligible(reading.means[reading.best], reading.gain, reading.dtype, share)
 
 
+def _can_rule_out(reading: Reading, margin: float) -> bool:
+    """Whether a difference within this margin would be too small to care about."""
+    return margin <= max(_least(reading, UNIMPORTANT), reading.gain / 200)
+
+
 def _past_the_edge(values: list[Any], value: Any, margin: float = 0) -> str:
-    if not is_scale(values) or value == 0 == min(values):
+    if not is_scale(values):
         return ""
-    places = on_its_scale(values)[0]
+    places, lowest = on_its_scale(values)[0], min(values)
     place = (places[values.index(value)] - places.min()) / np.ptp(places)
-    return (
-        f"below {shown(min(values))}"
-        if place <= margin
-        else f"above {shown(max(values))}"
-        if place >= 1 - margin
-        else ""
-    )
+    is_floor = lowest == 0 or (lowest == 1 and all(type(x) is int for x in values))
+    if place <= margin and not is_floor:
+        return f"below {shown(lowest)}"
+    return f"above {shown(max(values))}" * bool(place >= 1 - margin)
 
 
 def _rate_findings(reading: Reading, name: str, found: list[tuple[Any, int]]) -> Iterator[str]:
@@ -77,53 +80,57 @@ def _doubt_of_the_gap(first: np.ndarray, second: np.ndarray) -> float:
     return 0 if are_apart else float(min(apart, half_width(second - first)))
 
 
+def _was_cut_short(sweep: SweepRecord, name: str, every: list[tuple[Any, int | None]]) -> bool:
+    """Whether runs that were stopped might have changed the best at some value."""
+    is_cut = np.isin(sweep.codes, (Status.PRUNED, Status.INTERRUPTED)).any(axis=-1).ravel()
+    rates, places = sweep.learning_rates.repeat(len(is_cut) // len(sweep)), sweep.axis(name)[1]
+    for place, (_, best) in enumerate(every if is_cut.any() else []):
+        own = places == place
+        sides = (
+            [own] if best is None else [own & (rates < rates[best]), own & (rates > rates[best])]
+        )
+        if any(is_cut[side].any() and (best is None or is_cut[side].all()) for side in sides):
+            return True
+    return False
+
+
+def _between_the_ends(
+    reading: Reading, name: str, found: list[tuple[Any, int]]
+) -> tuple[bool | None, str]:
+    """Whether it matters, by the best run at its best and at its worst value."""
+    sweep, merit = reading.sweep, reading.sweep.merit.reshape(reading.sweep.means.size, -1)
+    ranked = sorted(((merit[n], value) for value, n in found), key=lambda pair: pair[0].mean())
+    (best, _), (worst, _) = ends = ranked[0], ranked[-1]
+    noise = _doubt_of_the_gap(best, worst) if len(best) > 1 else reading.noise
+    figures = f"the best {sweep.select} is " + " and ".join(
+        f"{sweep.ranking.sign * x.mean():.{reading.digits}g} at {shown(value)}" for x, value in ends
+    )
+    if (gap := worst.mean() - best.mean()) <= _least(reading):
+        return False, f"{name} does not matter here: each value does as well, at its best."
+    if gap <= noise + _least(reading):
+        return None, f"The seeds cannot tell whether {name} matters: {figures}."
+    if sweep.is_random and len(reading.samples) == 1:
+        return None, f"{name} may matter: on this one seed, {figures}."
+    return True, f"{name} matters: {figures}."
+
+
 def _crossed(reading: Reading, name: str) -> Influence:
     """Where each value ran with every combination of the others, so that their bests compare."""
     sweep, every = reading.sweep, reading.sweep.best_along(name)
+    if _was_cut_short(sweep, name, every):
+        return Influence(None, [f"Too many runs were stopped to tell whether {name} matters."], "")
     found = [(value, setting) for value, setting in every if setting is not None]
-    merit, digits = sweep.merit.reshape(sweep.means.size, -1), reading.digits
-    failed = [value for value, setting in every if setting is None]
-    ranked = sorted(found, key=lambda pair: merit[pair[1]].mean())
-    gaps = merit[ranked[-1][1]] - merit[ranked[0][1]]
-    noise = (
-        _doubt_of_the_gap(merit[ranked[0][1]], merit[ranked[-1][1]])
-        if len(gaps) > 1
-        else reading.noise
-    )
-    ends = " and ".join(
-        f"{sweep.ranking.sign * merit[setting].mean():.{digits}g} at {shown(value)}"
-        for value, setting in (ranked[0], ranked[-1])
-    )
-    matters: bool | None = bool(gaps.mean() > noise + _least(reading))
-    if failed and not (sweep.codes == Status.PRUNED).all(axis=0).any():
-        matters, finding = (
-            True,
-            f"{name} matters: no rate finished on every seed at {shown(failed[0])}.",
-        )
-    elif failed:
-        matters, finding = None, f"{name}={shown(failed[0])} was pruned at every rate."
-    elif gaps.mean() <= _least(reading):
-        finding = f"{name} does not matter here: each value does as well, at its best."
-    elif not matters:
-        matters, finding = (
-            None,
-            f"The seeds cannot tell whether {name} matters: the best {sweep.select} is {ends}.",
-        )
-    elif sweep.is_random and len(reading.samples) == 1:
-        matters, finding = (
-            None,
-            f"{name} may matter: on this one seed, the best {sweep.select} is {ends}.",
-        )
-    else:
-        finding = f"{name} matters: the best {sweep.select} is {ends}."
-    findings, values, best = [finding], [value for value, _ in every], sweep.best_settings[name]
+    matters, finding = _between_the_ends(reading, name, found)
+    if failed := [shown(value) for value, setting in every if setting is None]:
+        where = ", ".join(failed[:FEW_VALUES]) + " and more" * (len(failed) > FEW_VALUES)
+        matters, finding = True, f"{name} matters: no rate finished on every seed at {where}."
+    findings = [finding]
     if sweep.grid and 1 < len(found) <= FEW_VALUES and len(set(reading.rates)) > 2:
         findings += _rate_findings(reading, name, found)
-    edge = _past_the_edge(values, best)
-    if edge:  # unless the score has levelled off
-        inner = sorted(every)[1 if edge.startswith("below") else -2][1]
-        lead = math.inf if inner is None else merit[inner].mean() - merit[ranked[0][1]].mean()
-        edge *= bool(lead > _least(reading, 1e-5))
+    edge = _past_the_edge([value for value, _ in every], sweep.best_settings[name])
+    if edge and (inner := sorted(every)[1 if edge.startswith("below") else -2][1]) is not None:
+        has_levelled_off = sweep.means.ravel()[inner] <= sweep.means.min() + _least(reading, 1e-5)
+        edge *= not (has_levelled_off or (matters is None and len(reading.samples) > 1))
     return Influence(matters, findings, edge)
 
 
@@ -171,7 +178,7 @@ def _modelled(reading: Reading, name: str, model: Surrogate, axis: int) -> Influ
     matters: bool | None = None
     if size > 2 * doubt + _least(reading) and not is_covered[np.argmax(profile)]:
         matters = True
-    elif size < 2 * doubt + _least(reading):
+    elif size < 2 * doubt + _least(reading) and _can_rule_out(reading, size + doubt):
         ends = is_covered[[0, -1]] if is_scale(values) else is_covered
         matters = False if ends.all() or model.scales[axis] >= FLAT else None
     findings = {
@@ -184,12 +191,15 @@ def _modelled(reading: Reading, name: str, model: Surrogate, axis: int) -> Influ
         pairs = ", ".join(f"{sweep.learning_rates[n]:.3g} at {x}" for x, n in found)
         findings.append(f"The rate of the best trial at each {name} is {pairs}.")
     edge = _past_the_edge(values, best, 0.05) if matters else ""
-    is_borne_out = np.argmin(profile) == (0 if edge.startswith("below") else len(profile) - 1)
+    inwards = profile if edge.startswith("below") else profile[::-1]
+    is_borne_out = inwards[1 + len(inwards) // 5 :].min() > inwards[0] + doubt + _least(reading)
     return Influence(matters, findings, edge * bool(is_borne_out))
 
 
 def _is_free(reading: Reading, name: str) -> bool:
     """Whether trials at both ends of the axis, or with every label, do as well as the best."""
+    if not _can_rule_out(reading, reading.noise):
+        return False
     values, places = reading.sweep.axis(name)
     spread, scale = on_its_scale(values)
     good = spread[places[reading.order[reading.within(reading.slack)]]]

@@ -48,7 +48,7 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
         saved["legend"]["evaluation_steps"] = saved["legend"].pop("review_steps")
         part = saved["legend"] | {"outcome": outcome, "model": saved["model"]}
         part |= {"numbers": np.arange(len(outcome["status"])), "made_by": None, "progress": None}
-        saved |= {"trials": {}, "folds": 0, "parts": [part]}
+        saved |= {"trials": {}, "folds": 0, "drifts": False, "parts": [part]}
         if "validation_loss" in saved["legend"]["score_names"]:
             outcome["scores"][outcome["status"] == Status.DIVERGED, 1] = np.inf
         losses = outcome["scores"][:, 0].reshape(-1, seeds)
@@ -200,7 +200,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None, like_state: Any = No
     if stand_ins and like is None and like_state is None:
         warnings.warn(
             f"the file cannot hold the code of {', '.join(sorted(stand_ins))}, so dicts and "
-            "names stand in for them; pass like=<a model built the same way> to get them back",
+            "names stand in for them; to get a model's back, pass like=<one built the same way>",
             stacklevel=2,
         )
     return result

@@ -35,7 +35,7 @@ def plot_comparison(
         values, errors = np.array([(x.mean(), half_width(x)) for x in samples]).T
         names = list(map(literal, variants))
         ax.errorbar(values, names, xerr=errors, fmt="o", capsize=3, label=literal(label))
-        ax.yaxis.set_inverted(True)
+        ax.set_ylim(max(*ax.get_ylim(), len(names) - 0.5), -0.5)
         ax.set(xlabel=literal(f"{shown}, with its 95% interval"))
         ax.set_xscale("log" if is_wide(values) else "linear")
         ax.grid(axis="y", alpha=0.3)

@@ -83,9 +83,10 @@ def draw_line(
         alpha=0.2,
         lw=bool(sweep.trials),
     )
+    height = 1.01 - 0.03 * sum(line.get_marker() != "*" for line in ax.lines)  # a row for each line
     for code, marker in ((Status.DIVERGED, "x"), (Status.PRUNED, "|")):
         if len(lost := rates[(status == code).any(axis=1)]):
-            name, top = code.name.lower() if marks else None, np.full(len(lost), 0.98)
+            name, top = code.name.lower() if marks else None, np.full(len(lost), height)
             ax.scatter(
                 lost,
                 top,

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib import pyplot as plt
 from matplotlib.colors import FuncNorm
 
+from jaxdescent.core.state import Status
 from jaxdescent.results.plot_axes import is_wide, literal, plain_ticks
 from jaxdescent.results.plot_rates import MOST_LINES, final_scores, slice_title, useful_rates
 from jaxdescent.results.runs import SweepRecord
@@ -42,6 +43,11 @@ def _near_the_best(values: np.ndarray, sign: int) -> tuple[FuncNorm, list[float]
     return FuncNorm((forward, back), low, high), back(np.linspace(first, last, 6)).tolist()
 
 
+def _lost(sweep: SweepRecord, rows: np.ndarray) -> str:
+    words = ("diverged", "pruned", "interrupted")
+    return " or ".join(word for word in words if word in sweep.status[rows]) or "not finite"
+
+
 def _cells(ax: Any, sweep: SweepRecord, name: str, means: np.ndarray, **colours: Any) -> Any:
     values, index = sweep.grid[name], sweep.best_index or (0,) * len(sweep.shape)
     heights, scale = on_its_scale(values)
@@ -49,7 +55,8 @@ def _cells(ax: Any, sweep: SweepRecord, name: str, means: np.ndarray, **colours:
     up = np.argsort(heights, kind="stable")
     heights = np.argsort(up) if is_labelled else heights / (math.log(10) if scale == "log" else 1)
     across = np.argsort(sweep.learning_rates)
-    across = across[useful_rates(sweep)[across]]
+    is_pruned = (sweep.codes == Status.PRUNED).reshape(len(sweep), -1).all(axis=1)
+    across = across[(useful_rates(sweep) & ~is_pruned)[across]]
     # Cells are centred on a log scale, so the rates go in as powers of ten.
     powers = np.log10(np.maximum(sweep.learning_rates, 1e-12))
     cells = np.ma.masked_invalid(means[across][:, up].T)
@@ -65,7 +72,7 @@ def _cells(ax: Any, sweep: SweepRecord, name: str, means: np.ndarray, **colours:
         height = heights[index[1 + list(sweep.grid).index(name)]]
         ax.plot(powers[index[0]], height, "*", color="red", mec="white", ms=13, label="best")
     if cells.mask.any():
-        ax.scatter([], [], color="lightgrey", marker="s", label="diverged or pruned")
+        ax.scatter([], [], color="lightgrey", marker="s", label=_lost(sweep, across))
     ax.set_facecolor("lightgrey")
     return mesh
 
@@ -90,7 +97,7 @@ def _dots(ax: Any, sweep: SweepRecord, name: str, means: np.ndarray, **colours: 
     )
     lost, sound = seen & np.isnan(means), seen & ~np.isnan(means)
     if lost.any():
-        ax.scatter(rates[lost], heights[lost], color="grey", marker="x", label="diverged or pruned")
+        ax.scatter(rates[lost], heights[lost], color="grey", marker="x", label=_lost(sweep, lost))
     dots = ax.scatter(rates[sound], heights[sound], c=means[sound], **colours)
     if sweep.best_index:
         row = sweep.best_index[0]

@@ -37,6 +37,7 @@ class SweepRecord:
     parts: tuple[Part, ...]  # a run that is in two of them counts as in the later
     stability_limit: Deferred
     is_random: bool  # whether another seed could give another run
+    drifts: bool  # whether the loss moves with a state that the params have no hand in
     unranked: tuple[str, ...]  # the axes that change what the score means
     fault: str  # why no rate could help, if that is known
     confirmation: Confirmation | None = None

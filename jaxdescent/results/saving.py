@@ -39,6 +39,7 @@ SWEEP = [
     "has_data",
     "is_plain_descent",
     "is_random",
+    "drifts",
     "unranked",
     "fault",
     "trials",

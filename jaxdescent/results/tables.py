@@ -19,14 +19,14 @@ _LATEX = str.maketrans(
 def shown(value: Any) -> str:
     if isinstance(value, float | np.floating):
         return "-" if np.isnan(value) else f"{value:.4g}"
-    return "-" if value is None else getattr(value, "__name__", str(value))
+    return getattr(value, "__name__", str(value))
 
 
 def in_full(value: Any) -> str:
     """A setting as one would type it to get the same run."""
     if isinstance(value, float | np.floating):
         return "-" if np.isnan(value) else f"{value:.8g}"
-    return "None" if value is None else shown(value)
+    return shown(value)
 
 
 def digits_to_show(value: float, difference: float) -> int:
@@ -48,7 +48,8 @@ class Table(NamedTuple):
 
     def _body(self, style: str, escapes: dict[int, str] | None = None) -> str:
         headers, *cells = (
-            [shown(x).translate(escapes or {}) for x in row] for row in (self.headers, *self.rows)
+            [("-" if x is None else shown(x)).translate(escapes or {}) for x in row]
+            for row in (self.headers, *self.rows)
         )
         return str(tabulate(cells, headers, style, disable_numparse=True, stralign="right"))
 

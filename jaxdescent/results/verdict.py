@@ -53,6 +53,7 @@ def _span(rates: np.ndarray) -> str:
 def _ranges(rates: np.ndarray, words: np.ndarray) -> list[str]:
     """The longest unbroken stretch of each word, so that no two overlap."""
     longest: dict[str, slice] = {}
+    rates, words = rates[words != "pruned"], words[words != "pruned"]
     for word, part in sorted(stretches(words), key=lambda pair: pair[1].stop - pair[1].start):
         longest[word] = part
     parts = sorted((part.start, word) for word, part in longest.items() if word in _PRINTED)
@@ -96,8 +97,6 @@ def _finalists(reading: Reading) -> Iterator[str]:
 def _headline(reading: Reading) -> list[str]:
     sweep, rates, best = reading.sweep, reading.rates, reading.best
     sign, seeds, settings = sweep.ranking.sign, len(reading.samples), sweep.best_settings
-    if not reading.made_progress:
-        return [f"No rate beat the start, whose {sweep.select} is {sign * reading.start:.4g}."]
     ranked, held = (
         [
             f"{name}={shown(value)}"
@@ -106,6 +105,10 @@ def _headline(reading: Reading) -> list[str]:
         ]
         for kind in (False, True)
     )
+    if not reading.made_progress:
+        opening = f"At {', '.join(held)}, no rate" if held else "No rate"
+        said = f"{opening} beat the start, whose {sweep.select} is {sign * reading.start:.4g}."
+        return [*_unranked(sweep), said]
     is_noisy = seeds > 1 and sweep.is_random
     score = _score(reading)
     lines = [*_unranked(sweep)] if held else []

@@ -115,6 +115,14 @@ class Programs:
         axes, folds = Axes(traced, fixed, whole), self.study.fold_sets[fold_set]
         return self.study.job(factory, self._first_values, hyper, axes, self.lanes, folds)
 
+    def _sample_at(self, choice: Choice) -> Job:
+        try:
+            return self._sample(self._values(choice), self._factory)
+        except Exception as error:
+            if settings := ", ".join(f"{n}={x!r}" for n, x in self._values(choice).items()):
+                error.add_note(f"This was with {settings}.")
+            raise
+
     def _candidates(self) -> list[str]:
         """The settings that might be traced."""
         study, trials = self.study, self._trials
@@ -162,7 +170,7 @@ class Programs:
                 self.fixed = [name for name in self._trials.values if name not in self._traced]
                 try:
                     self._samples = {
-                        choice: self._sample(self._values(choice), self._factory)
+                        choice: self._sample_at(choice)
                         for choice in self._trials.choices(self.fixed)
                     }
                 except Exception as error:  # a traced value can upset plain Python in any way

@@ -181,7 +181,7 @@ def _beside(
         )
         rise = math.inf if opposite is None else guide[opposite] - guide[best]
         if gap > COARSE:
-            has_levelled_off = nearest is None and len(level) > 1
+            has_levelled_off = len(level) > 1 and (nearest is None or (side > 0 and gap > 1))
             count = 0 if has_levelled_off else min(3, math.ceil(gap / 0.55) - 1) or 1
         else:  # if the score is convex, it falls on this side no faster than it rises on the other
             count = int(gap > FINEST and rise * gap / other_gap > tolerance)
@@ -237,7 +237,7 @@ def search_rates(rounds: Rounds, opening: Trials, most: int, bounds: tuple[float
             rates_at(_next_powers(rounds, most - len(rounds.tried))), rounds.tried.learning_rates
         )
         if len(rates := rates[(bounds[0] <= rates) & (rates <= bounds[1])]):
-            rounds.run(opening.at_rates(rates), is_wide=rates[-1] > 30 * rates[0])
+            rounds.run(opening.at_rates(rates))
             continue
         guide = _guide(rounds)
         leader, finalists = int(np.argmin(guide)), list(rounds.others)

@@ -54,6 +54,7 @@ def routed(config: Config, factory: Factory, trials: Trials) -> Factory:
     """The factory, told which settings are its own."""
     of_others, of_optimizer = named_by_others(config, trials.values), factory.names()
     known = of_others | of_optimizer
+    listed = known | ({"learning_rate"} if trials.argument in ("space", "trials") else set())
     for name in trials.values:
         has = f"{trials.argument} has {name!r}"
         if name in of_optimizer and name in named_by_loss(config):
@@ -68,7 +69,7 @@ def routed(config: Config, factory: Factory, trials: Trials) -> Factory:
         if name == "learning_rate" or not (name in known or factory.takes_any_name()):
             raise ValueError(
                 f"{has}, which neither the loss nor the optimizer takes, nor a metric, the params "
-                f"function or the schedule; they take {', '.join(sorted(known)) or 'no others'}"
+                f"function or the schedule; they take {', '.join(sorted(listed)) or 'no others'}"
             )
     return dataclasses.replace(
         factory, axes=frozenset(trials.values.keys() - (of_others - of_optimizer))

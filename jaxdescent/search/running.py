@@ -115,6 +115,7 @@ def run_trials(
         parts=tuple(parts),
         stability_limit=Deferred.known(math.nan),
         is_random=any(study.is_random(job) for job in jobs),
+        drifts=any(any(job.ending[2]) for job in jobs),
         unranked=programs.unranked,
         fault=_fault(study, jobs, ledgers) if explains else "",
     )
