@@ -85,10 +85,13 @@ class _Trial:
     def _same(self, kernel: Kernel, reference: Kernel, lanes: Any, inputs: Any) -> bool:
         engine, xla = self.engine, self.reference
         tile = engine.load(take(lanes, np.arange(engine.width) * 2 // engine.width))
-        results, placed = engine.unload(kernel(tile, inputs)), xla.share(inputs)
-        for ours, theirs in list({0: 0, engine.width - 1: 1}.items())[: engine.width]:
-            before = take(lanes, [theirs * (engine.width > 1)])
-            expected = jax.tree.leaves(xla.unload(reference(xla.load(before), placed)))
+        pairs, placed = list({0: 0, engine.width - 1: 1}.items())[: engine.width], xla.share(inputs)
+        befores = [take(lanes, [theirs * (engine.width > 1)]) for _, theirs in pairs]
+        # XLA works on these while the kernel is still being made.
+        pending = [reference(xla.load(before), placed) for before in befores]
+        results = engine.unload(kernel(tile, inputs))
+        for (ours, _), before, theirs in zip(pairs, befores, pending, strict=True):
+            expected = jax.tree.leaves(xla.unload(theirs))
             starts = jax.tree.leaves(before) if isinstance(lanes, Lane) else []
             starts += [0] * (len(expected) - len(starts))
             with np.errstate(all="ignore"):

@@ -1,8 +1,10 @@
 """Compiled programs, kept by what they compute."""
 
+import gc
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import jax
@@ -26,13 +28,26 @@ def key_of(what: Hashable, args: Any) -> Hashable:
     return what, str(tree), shapes, config.jax_enable_x64, config.jax_threefry_partitionable
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes many small objects, and looking through them for cycles costs a tenth."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
     """`build()`, unless `what` was built before for arguments of this structure and shape."""
     key = key_of(what, args)
     found = PROGRAMS.get(key)
     if found is None:
         try:
-            found = build()
+            with _without_collections():
+                found = build()
         except UnsupportedError as error:  # finding that out again would cost as much
             found = UnsupportedError(*error.args)
     with _lock:
