@@ -15,16 +15,13 @@ import numpy as np
 
 from jaxdescent.backends import disk
 from jaxdescent.backends.base import Kernel, Work
-from jaxdescent.compiler.blocking import block_reductions
-from jaxdescent.compiler.fusion import with_epilogues
 from jaxdescent.compiler.llvm import ALIGNMENT, ARCHITECTURES, AcrossLanes
 from jaxdescent.compiler.llvm_inside import InsideALane
 from jaxdescent.compiler.llvm_team import InATeam
 from jaxdescent.compiler.loops import Routine
 from jaxdescent.compiler.pipeline import failures_as_unsupported, routine_of
-from jaxdescent.compiler.teams import in_a_team
-from jaxdescent.compiler.vector_math import EXPANSIONS
-from jaxdescent.compiler.vectors import with_vectors
+from jaxdescent.compiler.schedule import LANE, leading_schedule
+from jaxdescent.compiler.targets import across_lanes, inside_a_lane
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.scan import alone
 from jaxdescent.core.traced import lasting_digests
@@ -65,6 +62,15 @@ def this_processor() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
+def _emitter(routine: Routine, team: int) -> AcrossLanes:
+    schedule = leading_schedule(routine.body)
+    if schedule.tag_of(LANE) == "vector":
+        return AcrossLanes(routine, schedule.width)
+    return (
+        InATeam(routine, schedule.width, team) if team > 1 else InsideALane(routine, schedule.width)
+    )
+
+
 @failures_as_unsupported()
 def optimized_module(
     routine: Routine, pack: int, processor: Processor, team: int = 1
@@ -74,12 +80,10 @@ def optimized_module(
         raise UnsupportedError(f"the processor {processor.triple}")
     width = processor.vector_lanes // routine.float_words
     if pack > 1:
-        body = block_reductions(routine.body, processor.registers(pack * routine.float_words))
-        emitter = AcrossLanes(routine._replace(body=body), pack)
+        routine = across_lanes(routine, pack, processor.registers(pack * routine.float_words))
     else:
-        body = with_vectors(with_epilogues(routine.body, EXPANSIONS), width, processor.registers(1))
-        routine = routine._replace(body=in_a_team(body) if team > 1 else body)
-        emitter = InATeam(routine, width, team) if team > 1 else InsideALane(routine, width)
+        routine = inside_a_lane(routine, width, processor.registers(1), team)
+    emitter = _emitter(routine, team)
     text, arena_bytes = emitter.module(processor.architecture), emitter.arena_bytes
 
     def optimize() -> Any:

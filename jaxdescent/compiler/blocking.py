@@ -7,10 +7,9 @@ and emitters run such reductions in one loop.
 import functools
 import itertools
 import math
-import operator
+from dataclasses import replace
 
 from jaxdescent.compiler.expressions import (
-    TRUE,
     ZERO,
     Expr,
     apply,
@@ -21,6 +20,7 @@ from jaxdescent.compiler.expressions import (
     walk,
 )
 from jaxdescent.compiler.loops import Block, Nest, map_blocks
+from jaxdescent.compiler.schedule import LANE, Schedule, Scheduled, tagged, unrolled
 
 CHAINS = 8  # independent sums that it takes to hide the latency of an addition
 PANEL_DEPTH = 128
@@ -78,37 +78,6 @@ def _split_sum(reduction: Expr, registers: int) -> Expr:
     return functools.reduce(functools.partial(apply, combiner), parts)
 
 
-def jammed(nest: Nest, order: list[Expr], factors: dict[Expr, int]) -> Nest:
-    """The nest with its axes in this order, and `factors[axis]` points of each at a time."""
-    turns, places = [], {}
-    for axis in order:
-        factor = factors.get(axis, 1)
-        turns.append(variable(-(-axis.extent // factor)))
-        first = wanted = turns[-1] * factor
-        if axis.extent % factor:  # the last block overlaps the one before, instead of being short
-            first = first.apply("minimum", axis.extent - factor)
-        places[axis] = [
-            (first + n, TRUE if n >= -axis.extent % factor else (first + n).apply("GE", wanted))
-            for n in range(factor)
-        ]
-    # The operands along the narrower side are the ones that stay in registers, so it goes last.
-    sides = sorted(order, key=lambda axis: -factors.get(axis, 1))
-    stores = []
-    for choice in itertools.product(*(places[axis] for axis in sides)):
-        point = {axis: place for axis, (place, _) in zip(sides, choice, strict=True)}
-        is_new = functools.reduce(
-            operator.and_, (new for _, new in choice if new is not TRUE), TRUE
-        )
-        for store in nest.rewritten(functools.partial(substitute, values=point)).stores:
-            is_update = store.combiner != "set" or not nest.writes.isdisjoint(nest.reads)
-            stores.append(
-                store._replace(when=is_new & store.when)
-                if is_update and is_new is not TRUE
-                else store
-            )
-    return Nest(tuple(turn for turn in turns if turn.op == "variable"), tuple(stores))
-
-
 def _over(reduction: Expr, start: Expr, length: int) -> Expr:
     """The part of a reduction over one variable that begins at `start`."""
     combiner, (depth,) = reduction.attribute
@@ -116,55 +85,65 @@ def _over(reduction: Expr, start: Expr, length: int) -> Expr:
     return reduce(combiner, [turn], substitute(reduction.args[0], {depth: turn + start}))
 
 
-def _blocked(nest: Nest, registers: int) -> list[Nest]:
+def _in_panels(nest: Nest, schedule: Schedule, order: list[Expr]) -> list[Scheduled]:
+    """A deep matmul goes a panel at a time, to stay in the cache. The first takes the odd part."""
     store = nest.stores[0]
-    if not nest.fills or len(nest.stores) > 1 or nest.reductions != [store.value]:
-        return [nest]
-    if not nest.axes:
-        return [Nest((), (store._replace(value=_split_sum(store.value, registers)),))]
-    factors, loads = _best_factors(nest, registers), reduction_work(store.value)[0]
-    # The larger operand goes outermost, so that it is read through only once.
-    order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads))
-    combiner, (depth, *others) = store.value.attribute
-    if others or depth.extent <= 1.6 * PANEL_DEPTH or len(nest.axes) < 2:
-        return [jammed(nest, order, factors)]
-    # A deep matmul goes a panel at a time, which stays in the cache. The first takes the odd part.
+    combiner, (depth,) = store.value.attribute
     panels = (depth.extent - 1) // PANEL_DEPTH
     panel, lead = variable(panels), depth.extent - panels * PANEL_DEPTH
     first = store._replace(value=_over(store.value, ZERO, lead))
     rest = store._replace(
         value=_over(store.value, panel * PANEL_DEPTH + lead, PANEL_DEPTH), combiner=combiner
     )
-    opening, adding = (jammed(Nest(nest.axes, (s,)), order, factors) for s in (first, rest))
+    opening, adding = (unrolled(Nest(nest.axes, (s,)), schedule, order) for s in (first, rest))
     axes = adding.axes if panel is ZERO else (panel, *adding.axes)
-    return [opening, Nest(axes, adding.stores, len(axes))]
+    return [opening, replace(adding, axes=axes, serial=len(axes))]
 
 
-def in_register_blocks(nest: Nest, registers: int) -> Nest:
-    """For a nest whose points are independent, and whose vectors have been laid out."""
-    if len(nest.reductions) != 1 or not nest.axes:
-        return nest
-    (reduction,), points = nest.reductions, math.prod(axis.extent for axis in nest.axes)
-    if points * math.prod(v.extent for v in reduction.attribute[1]) < 64:
-        return nest
-    loads = reduction_work(reduction)[0]
-    order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads, 1))
-    return jammed(nest, order, _best_factors(nest, registers))
+def _across_lanes(nest: Nest, schedule: Schedule, registers: int) -> list[Scheduled]:
+    store = nest.stores[0]
+    if not nest.fills or len(nest.stores) > 1 or nest.reductions != [store.value]:
+        return [tagged(nest, schedule)]
+    if not nest.axes:
+        split = store._replace(value=_split_sum(store.value, registers))
+        return [Scheduled((), (split,), 0, schedule)]
+    schedule = schedule._replace(unrolled=_best_factors(nest, registers))
+    # The larger operand goes outermost, so that it is read through only once.
+    loads, (depth, *others) = reduction_work(store.value)[0], store.value.attribute[1]
+    order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads))
+    if others or depth.extent <= 1.6 * PANEL_DEPTH or len(nest.axes) < 2:
+        return [unrolled(nest, schedule, order)]
+    return _in_panels(nest, schedule, order)
 
 
-def block_reductions(body: Block, registers: int) -> Block:
-    """`registers` is how many values the target can hold at once."""
+def with_vectors_across(body: Block, pack: int, registers: int) -> Block:
+    """The lane is the vector axis. `registers` is how many packs the target can hold at once."""
+    schedule = Schedule(vector=LANE, width=pack)
 
-    def blocked(block: Block) -> Block:
-        parts = (_blocked(s, registers) if isinstance(s, Nest) else [s] for s in block)
+    def scheduled(block: Block) -> Block:
+        parts = (
+            _across_lanes(s, schedule, registers) if isinstance(s, Nest) else [s] for s in block
+        )
         return [statement for part in parts for statement in part]
 
-    return map_blocks(blocked, body)
+    return map_blocks(scheduled, body)
+
+
+def in_register_blocks(nest: Nest, schedule: Schedule, registers: int) -> Scheduled:
+    """For a nest whose points are independent, and whose vectors have been laid out."""
+    if len(nest.reductions) != 1 or not nest.axes:
+        return tagged(nest, schedule)
+    (reduction,), points = nest.reductions, math.prod(axis.extent for axis in nest.axes)
+    if points * math.prod(v.extent for v in reduction.attribute[1]) < 64:
+        return tagged(nest, schedule)
+    loads = reduction_work(reduction)[0]
+    order = sorted(nest.axes, key=lambda axis: -_footprint(axis, loads, 1))
+    return unrolled(nest, schedule._replace(unrolled=_best_factors(nest, registers)), order)
 
 
 def interleaved(nest: Nest, ways: int) -> Nest:
     """An elementwise nest, several points at a time, so that long chains of latency overlap."""
     for factor, axis in itertools.product(range(ways, 1, -1), reversed(nest.axes)):
         if axis.extent % factor == 0:
-            return jammed(nest, list(nest.axes), {axis: factor})
+            return unrolled(nest, Schedule(unrolled={axis: factor}))
     return nest

@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdescent.compiler.barriers import is_fetch, with_barriers, with_fetches_first
+from jaxdescent.compiler.barriers import is_fetch
 from jaxdescent.compiler.elementwise import FUNCTIONS
 from jaxdescent.compiler.emitter import Emitter, dense_strides, flat_index, simplified
 from jaxdescent.compiler.expressions import INDEX, TRUE, Expr, is_float, make, walk
-from jaxdescent.compiler.fusion import with_epilogues
 from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine, Store, Wait, statements
 from jaxdescent.compiler.ranges import bounds
 from jaxdescent.compiler.reuse import allocate
+from jaxdescent.compiler.schedule import LANE, leading_schedule
+from jaxdescent.compiler.targets import for_a_gpu
 from jaxdescent.compiler.threads import WARP, Shared, thread_of
 from jaxdescent.core.errors import UnsupportedError
 
@@ -116,14 +117,13 @@ class _Cuda(Emitter[str]):
         self.names = {buffer: f"p{n}" for n, buffer in enumerate(routine.parameters)}
         self.declarations: list[str] = []
         self.unroll = 1
-        self.body = with_fetches_first(routine.body)
-        if threads > 1:
-            self.body = with_barriers(with_epilogues(self.body), threads)
+        self.body = routine.body
+        self.has_a_block = leading_schedule(self.body).tag_of(LANE) == "parallel"  # for each lane
 
         # The largest buffers go to device memory until the rest fit. They are mostly evaluation's.
         written = {buffer for s in self.body for buffer in s.writes}
         sizes = {self._bytes(b) for b in written if b.role == "scratch" and not self._is_private(b)}
-        for largest in [*sorted(sizes, reverse=True), 0] if threads > 1 else [0]:
+        for largest in [*sorted(sizes, reverse=True), 0] if self.has_a_block else [0]:
             self.in_shared, self.shared_bytes = self._place(0, largest)
             if self.shared_bytes <= shared_limit:
                 break
@@ -131,7 +131,7 @@ class _Cuda(Emitter[str]):
 
     def _is_private(self, buffer: Buffer) -> bool:
         is_small = buffer.role == "scratch" and buffer.size <= PRIVATE_ELEMENTS
-        return is_small if self.threads == 1 else buffer.is_private
+        return buffer.is_private if self.has_a_block else is_small
 
     def _strides(self, buffer: Buffer) -> list[int]:
         if buffer.role == "scratch" and len(buffer.shape) > 1 and not self._is_private(buffer):
@@ -150,7 +150,7 @@ class _Cuda(Emitter[str]):
             size = 0 if self._is_private(buffer) else self._bytes(buffer)
             return size if above < size <= most else 0
 
-        return allocate(self.body, size_of, _is_barrier if self.threads > 1 else lambda _: True)
+        return allocate(self.body, size_of, _is_barrier if self.has_a_block else lambda _: True)
 
     def _name(self, buffer: Buffer) -> str:
         if buffer not in self.names:
@@ -227,7 +227,7 @@ class _Cuda(Emitter[str]):
     def loop(self, variable: Expr, body: Callable[[], None]) -> None:
         self.known[variable] = name = f"i{self.fresh()}"
         # Registers cannot be indexed, so a lone thread's loops over them must be unrolled.
-        is_whole = self.threads == 1 and variable.extent <= PRIVATE_ELEMENTS
+        is_whole = not self.has_a_block and variable.extent <= PRIVATE_ELEMENTS
         self.lines.append("#pragma unroll" if is_whole else f"#pragma unroll {self.unroll}")
         self.lines.append(f"for (int {name} = 0; {name} < {variable.extent}; ++{name}) {{")
         body()
@@ -265,7 +265,7 @@ class _Cuda(Emitter[str]):
 
     def _nest(self, nest: Nest) -> None:
         self.begin_nest(nest)
-        self.known[thread := thread_of(self.threads)] = "thread" if self.threads > 1 else "0"
+        self.known[thread := thread_of(self.threads)] = "thread" if self.has_a_block else "0"
         parts = list(walk(nest.exprs))
         self.unroll = 4 if len(parts) < 400 else 2
         warps, active = (nest.warps, nest.active) if isinstance(nest, Shared) else (1, TRUE)
@@ -302,7 +302,7 @@ class _Cuda(Emitter[str]):
             parameters.append(f"{kind}* __restrict__ {name}")
             moves += [f"{name} += lane * {buffer.size};"] * buffer.varying
         place = "const long long lane = blockIdx.x; const int thread = threadIdx.x;"
-        if self.threads == 1:
+        if not self.has_a_block:
             place = f"const long long lane = blockIdx.x * {LANES_IN_A_BLOCK}ll + threadIdx.x;"
         limits = f"__launch_bounds__({max(self.threads, LANES_IN_A_BLOCK)}, {blocks})"
         lines = [
@@ -323,4 +323,4 @@ def emit_cuda(routine: Routine, threads: int, shared_limit: int, blocks: int = 1
     """`blocks` is how many should fit on a multiprocessor, which bounds their registers."""
     if len(routine.parameters) > MOST_PARAMETERS:
         raise UnsupportedError(f"a model of {len(routine.parameters)} arrays, on a GPU")
-    return _Cuda(routine, threads, shared_limit).source(blocks)
+    return _Cuda(for_a_gpu(routine, threads), threads, shared_limit).source(blocks)

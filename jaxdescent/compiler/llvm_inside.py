@@ -1,9 +1,11 @@
 """Writes a routine of one lane as LLVM IR, with the vectors that `vectors.py` has laid out."""
 
+import math
+
 import numpy as np
 
 from jaxdescent.compiler.emitter import flat_index
-from jaxdescent.compiler.expressions import INDEX, TRUE, ZERO, Expr, substitute
+from jaxdescent.compiler.expressions import INDEX, TRUE, ZERO, Expr, make, substitute
 from jaxdescent.compiler.llvm import AcrossLanes, Value, stored_dtype
 from jaxdescent.compiler.loops import Buffer, Nest, Routine, Store
 from jaxdescent.compiler.vectors import moving_axis, vector_of
@@ -97,11 +99,17 @@ class InsideALane(AcrossLanes):
                     self._masked("store", value.dtype, pointer, store.when, value.name)
                 )
 
+    def _across(self, parts: Expr, combiner: str, width: int) -> Value:
+        for level in reversed(range(int(math.log2(width)))):
+            order = tuple(place ^ (1 << level) for place in range(width))
+            parts = parts.apply(combiner, make("shuffle", parts.dtype, (parts, parts), order))
+        return self.lane(self.value(parts), 0)
+
     def operation(self, expr: Expr) -> Value:
         if expr.op == "load" and any(self.vector in i.free for i in expr.args):
             return self._load_vector(expr.attribute, expr.args)
-        if expr.op == "first":
-            return self.lane(self.value(expr.args[0]), 0)
+        if expr.op == "across":
+            return self._across(expr.args[0], *expr.attribute)
         if expr.op != "shuffle":
             return super().operation(expr)
         operands = ", ".join(self.typed(self.spread(self.value(arg))) for arg in expr.args)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from jaxdescent.compiler.expressions import INDEX, Expr
 from jaxdescent.compiler.llvm_inside import InsideALane
 from jaxdescent.compiler.loops import Buffer, Nest, Routine, Wait
-from jaxdescent.compiler.teams import Task
+from jaxdescent.compiler.schedule import Scheduled
+from jaxdescent.compiler.teams import is_for_each_core
 
 # The count of arrivals only grows, so each meeting ends at the next multiple of the team's size.
 # A core that has waited long gives way, in case the one that it waits for has no core.
@@ -75,14 +76,14 @@ class InATeam(InsideALane):
         self.lines += [f"br label %{label}.end", f"{label}.end:"]
 
     def nest(self, nest: Nest) -> None:
-        if not isinstance(nest, Task):
+        if not isinstance(nest, Scheduled):
             self.lines.append(
                 f"call void @meet(ptr {self.pointers[self.arrivals]}, i64 {self.size})"
             )
             return
         self.begin_nest(nest)
-        self.shared_axis = nest.axes[0] if nest.by == "shared" else None
-        if nest.by == "first":
+        self.shared_axis = next(iter(nest.schedule.shared), None)
+        if self.shared_axis is None and not is_for_each_core(nest):
             self._if(self.member.load(()) < 1, functools.partial(super().nest, nest))
         else:
             super().nest(nest)

@@ -5,20 +5,13 @@ light ones. They wait for each other only where one reads or overwrites another'
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
 
-from jaxdescent.compiler.expressions import Expr, substitute, variable, walk
+from jaxdescent.compiler.expressions import Expr, variable, walk
 from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Wait
+from jaxdescent.compiler.schedule import LANE, Scheduled, at_point
 
 LEAST_WORK = 20_000  # operations in a nest that are worth waiting for the others
-
-
-@dataclass(frozen=True, eq=False)
-class Task(Nest):
-    """With "shared", the cores share out the first axis."""
-
-    by: Literal["each", "first", "shared"] = "each"
 
 
 def _work(nest: Nest) -> int:
@@ -29,38 +22,46 @@ def _work(nest: Nest) -> int:
     return points(nest.axes) * (terms + len(list(walk(nest.exprs))))
 
 
-def _task(nest: Nest) -> Task:
-    parallel = nest.axes[: len(nest.axes) - nest.serial][:2]
-    if all(buffer.is_private for buffer in nest.writes):
-        return Task(nest.axes, nest.stores, nest.serial, "each")
-    if not parallel or _work(nest) < LEAST_WORK:
-        return Task(nest.axes, nest.stores, nest.serial, "first")
-    if len(parallel) == 2 and parallel[0].extent < 32:  # too few to share out evenly
-        both = variable(parallel[0].extent * parallel[1].extent)
-        places = {parallel[0]: both / parallel[1].extent, parallel[1]: both % parallel[1].extent}
-        stores = nest.rewritten(lambda expr: substitute(expr, places)).stores
-        return Task((both, *nest.axes[2:]), stores, nest.serial, "shared")
-    return Task(nest.axes, nest.stores, nest.serial, "shared")
+def is_for_each_core(nest: Nest) -> bool:
+    return all(buffer.is_private for buffer in nest.writes)
+
+
+def _is_for_the_first(nest: Scheduled) -> bool:
+    return not (nest.schedule.shared or is_for_each_core(nest))
+
+
+def _shared_out(nest: Scheduled) -> Scheduled:
+    """With its first axis parallel, if it is heavy."""
+    free = nest.axes[: len(nest.axes) - nest.serial][:2]
+    if is_for_each_core(nest) or not free or _work(nest) < LEAST_WORK:
+        return nest
+    if len(free) == 2 and free[0].extent < 32:  # too few to share out evenly
+        both = variable(free[0].extent * free[1].extent)
+        nest = replace(nest, axes=(both, *nest.axes[2:]), stores=at_point(nest, free, both).stores)
+    return replace(nest, schedule=nest.schedule._replace(parallel=(LANE, nest.axes[0])))
 
 
 def in_a_team(block: Block) -> Block:
-    result, recent = Block(), list[Task]()
+    result, recent = Block(), list[Scheduled]()
 
     def wait() -> None:
         result.extend([Wait((), ())] * bool(recent))
         recent.clear()
 
-    def clash(first: Task, second: Task) -> bool:
+    def clash(first: Scheduled, second: Scheduled) -> bool:
         common: frozenset[Buffer] = first.writes & (second.reads | second.writes)
         common |= first.reads & second.writes
-        return not first.by == second.by == "first" and any(not b.is_private for b in common)
+        return not (_is_for_the_first(first) and _is_for_the_first(second)) and any(
+            not b.is_private for b in common
+        )
 
     for statement in block:
         if isinstance(statement, Loop):
             wait()
             result.append(Loop(statement.flag, in_a_team(statement.body)))
             continue
-        task = _task(statement)
+        assert isinstance(statement, Scheduled)
+        task = _shared_out(statement)
         if any(clash(earlier, task) for earlier in recent):
             wait()
         if any(

@@ -6,15 +6,13 @@ nest. A reduction may be shared by several threads of a warp, which then add up 
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from jaxdescent.compiler.blocking import jammed, reduction_work
+from jaxdescent.compiler.blocking import reduction_work
 from jaxdescent.compiler.expressions import (
     TRUE,
     ZERO,
     Expr,
-    identity_of,
-    make,
     reduce,
     rewriter,
     substitute,
@@ -22,6 +20,16 @@ from jaxdescent.compiler.expressions import (
     walk,
 )
 from jaxdescent.compiler.loops import Buffer, Nest, fill
+from jaxdescent.compiler.schedule import (
+    LANE,
+    Schedule,
+    Scheduled,
+    across,
+    at_point,
+    partial_reduction,
+    spread,
+    unrolled,
+)
 
 WARP = 32
 MOST_SUMS = 32  # that a thread holds in registers
@@ -30,7 +38,7 @@ LATENCY, BARRIER = 25, 80
 
 
 @dataclass(frozen=True, eq=False)
-class Shared(Nest):
+class Shared(Scheduled):
     """A nest as one thread runs it. Its indices are valid for idle threads too."""
 
     warps: int = 0  # that take part
@@ -47,26 +55,23 @@ def _longest(reduction: Expr) -> Expr:
 
 def _part(reduction: Expr, parts: int, which: Expr, along: dict[Expr, Expr]) -> Expr:
     """Every `parts`-th term from `which` on. `along` lets a nest's reductions share their loop."""
-    (combiner, variables), axis = reduction.attribute, _longest(reduction)
-    turn = along.setdefault(axis, variable(-(-axis.extent // parts)))
-    place = turn * parts + which
-    if axis.extent % parts:
-        body = substitute(reduction.args[0], {axis: place.apply("minimum", axis.extent - 1)})
-        body = (place < axis.extent).where(body, identity_of(combiner, body.dtype))
-    else:
-        body = substitute(reduction.args[0], {axis: place})
-    rest = tuple(v for v in (turn if v is axis else v for v in variables) if v is not ZERO)
-    return make("reduce", body.dtype, (body,), (combiner, rest)) if rest else body
+    axis = _longest(reduction)
+    along[axis], place, inside = spread(axis, parts, which, along.get(axis))
+    place = place if inside is TRUE else place.apply("minimum", axis.extent - 1)
+    return partial_reduction(
+        reduction, substitute(reduction.args[0], {axis: place}), axis, along[axis], inside
+    )
 
 
 def _across(nest: Nest, ways: int, way: Expr) -> Nest:
     along: dict[Expr, Expr] = {}
 
     def rule(expr: Expr) -> Expr:
-        if expr.op != "reduce":
-            return expr
-        part = _part(expr, ways, way, along)
-        return make("across", expr.dtype, (part,), (expr.attribute[0], ways))
+        return (
+            across(_part(expr, ways, way, along), expr.attribute[0], ways)
+            if expr.op == "reduce"
+            else expr
+        )
 
     return nest.rewritten(rewriter(rule, lambda expr: expr.depth > 0)) if ways > 1 else nest
 
@@ -125,16 +130,27 @@ def in_two_stages(nest: Nest, threads: int) -> list[Nest]:
     return [fill(parts, _part(reduction, warps, parts.axes[0], {})), nest.rewritten(rewrite)]
 
 
+def _schedule(nest: Nest, warps: int) -> Schedule:
+    """Blocks take lanes and threads take points. The vector is the threads that share a sum."""
+    is_for_each = all(buffer.is_private for buffer in nest.writes)
+    parallel = (LANE, *(() if is_for_each else nest.axes[: len(nest.axes) - nest.serial]))
+    if not nest.reductions or nest.serial:
+        return Schedule(parallel)
+    factors, ways = _best_split(nest, warps)
+    return Schedule(parallel, _longest(nest.reductions[0]) if ways > 1 else None, ways, factors)
+
+
 def shared_out(nest: Nest, threads: int) -> Shared:
     thread, warps = thread_of(threads), threads // WARP
-    factors, ways = _best_split(nest, warps) if nest.reductions and not nest.serial else ({}, 1)
-    warp, lane = thread / WARP, thread % WARP
+    schedule, warp, lane = _schedule(nest, warps), thread / WARP, thread % WARP
+    ways = schedule.width
     way = lane % ways if ways > 1 else ZERO
     if all(buffer.is_private for buffer in nest.writes):
-        return Shared(nest.axes, _across(nest, ways, way).stores, nest.serial, warps)
-    if math.prod(factors.values()) > 1:
-        nest = jammed(nest, list(nest.axes), factors)
-    parallel = nest.axes[: len(nest.axes) - nest.serial]
+        return Shared(nest.axes, _across(nest, ways, way).stores, nest.serial, schedule, warps)
+    parallel = schedule.shared
+    if math.prod(schedule.unrolled.values()) > 1:
+        nest = unrolled(nest, schedule)
+        parallel = nest.axes
     total = math.prod(axis.extent for axis in parallel)
     share = _points_of_a_warp([axis.extent for axis in parallel], warps)
     busy, at_once = -(-total // share), WARP // ways
@@ -145,10 +161,6 @@ def shared_out(nest: Nest, threads: int) -> Shared:
     point = warp * share + place if busy > 1 else place
     if total % share:
         point, active = point.apply("minimum", total - 1), active & (point < total)
-    places, stride = {}, 1
-    for axis in reversed(parallel):
-        places[axis] = point / stride if axis is parallel[0] else point / stride % axis.extent
-        stride *= axis.extent
-    nest = _across(nest, ways, way).rewritten(lambda expr: substitute(expr, places))
+    nest = at_point(_across(nest, ways, way), parallel, point)
     axes = (*([] if turn is ZERO else [turn]), *nest.axes[len(parallel) :])
-    return replace(Shared(axes, nest.stores, nest.serial), warps=busy, active=active)
+    return Shared(axes, nest.stores, nest.serial, schedule, busy, active)

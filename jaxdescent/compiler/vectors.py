@@ -10,18 +10,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxdescent.compiler.blocking import in_register_blocks
-from jaxdescent.compiler.expressions import (
-    TRUE,
-    ZERO,
-    Expr,
-    identity_of,
-    make,
-    substitute,
-    variable,
-    walk,
-)
+from jaxdescent.compiler.expressions import TRUE, ZERO, Expr, make, substitute, variable, walk
 from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Store, nests
 from jaxdescent.compiler.ranges import coefficient
+from jaxdescent.compiler.schedule import (
+    Schedule,
+    Scheduled,
+    across,
+    partial_reduction,
+    spread,
+    tagged,
+)
 from jaxdescent.compiler.vector_math import EXPANSIONS
 
 LARGEST_COPY = 2**20  # elements of an input
@@ -42,8 +41,8 @@ def moving_axis(index: tuple[Expr, ...], axis: Expr) -> int | None:
     return moving[0] if len(moving) == 1 and coefficient(index[moving[0]], axis) == 1 else None
 
 
-class Schedule(NamedTuple):
-    """Of a nest. Its other axes are serial, or unrolled by `in_register_blocks`."""
+class Option(NamedTuple):
+    """For the vector axis of a nest."""
 
     cycles: float
     vector: Expr | None  # one of its axes, or a variable of its reduction
@@ -61,7 +60,7 @@ class _Scheduler:
         self.width, self.registers, self.vector = width, registers, vector_of(width)
         self.settled: set[Buffer] = set()
         self.copied: set[tuple[Buffer, int]] = set()
-        self.schedules: dict[Nest, Schedule] = {}
+        self.chosen: dict[Nest, Option] = {}
 
     def _turns(self, extent: int) -> int:
         return -(-extent // self.width)
@@ -78,7 +77,7 @@ class _Scheduler:
         # A buffer that is still free was probably made along its last axis.
         return cycles * (0.7 if buffer.role == "scratch" and buffer not in self.settled else 1)
 
-    def _schedule(self, nest: Nest, vector: Expr | None) -> Schedule:
+    def _option(self, nest: Nest, vector: Expr | None) -> Option:
         def count(variables: tuple[Expr, ...]) -> int:
             return math.prod(self._turns(v.extent) if v is vector else v.extent for v in variables)
 
@@ -92,7 +91,7 @@ class _Scheduler:
             )
             inner |= dict.fromkeys(walk(reduction.args), terms)
         if vector is None:
-            return Schedule(cycles, None, [])
+            return Option(cycles, None, [])
         for load in (load for load in nest.loads if vector in load.free):
             minor = moving_axis(load.args, vector)
             gathering = inner.get(load, points) * self.width * GATHER
@@ -105,21 +104,21 @@ class _Scheduler:
             minor = moving_axis(store.at, vector)
             is_fixed = store.buffer.role != "scratch" or store.buffer in self.settled
             if minor is None or (is_fixed and minor != store.buffer.minor_axis and not nest.fills):
-                return Schedule(math.inf, vector, [])
+                return Option(math.inf, vector, [])
             cycles += self._to_lay_out(store.buffer, minor)
             layouts.insert(0, (store.buffer, minor))
-        return Schedule(cycles, vector, layouts)
+        return Option(cycles, vector, layouts)
 
     def choose(self, block: Block) -> None:
         """What is in a loop weighs more than what is around it, and the first loop most."""
         for loop in (s for s in block if isinstance(s, Loop)):
             self.choose(loop.body)
         own = [s for s in block if isinstance(s, Nest)]
-        for nest in sorted(own, key=lambda nest: -self._schedule(nest, None).cycles):
+        for nest in sorted(own, key=lambda nest: -self._option(nest, None).cycles):
             axes = [*reversed(nest.axes[: len(nest.axes) - nest.serial])]
             axes += nest.reductions[0].attribute[1] if len(nest.reductions) == 1 else ()
-            options = (self._schedule(nest, vector) for vector in (None, *axes))
-            self.schedules[nest] = best = min(options, key=lambda schedule: schedule.cycles)
+            options = (self._option(nest, vector) for vector in (None, *axes))
+            self.chosen[nest] = best = min(options, key=lambda option: option.cycles)
             for buffer, minor in best.layouts:
                 if buffer.role == "scratch" and buffer not in self.settled:
                     buffer.minor = minor
@@ -130,12 +129,6 @@ class _Scheduler:
         """Scratch space has room to spare. For any other buffer, a last argument is the mask."""
         return buffer.load(index + [inside] * (buffer.role != "scratch" and inside is not TRUE))
 
-    def _spread(self, extent: int) -> tuple[Expr, Expr, Expr]:
-        """For an axis that vectors run along: their turn, each place, and whether it is inside."""
-        turn = variable(self._turns(extent))
-        place = turn * self.width + self.vector
-        return turn, place, place < extent if extent % self.width else TRUE
-
     def _shuffle(self, first: Expr, second: Expr, order: list[int]) -> Expr:
         return make("shuffle", first.dtype, (first, second), tuple(order))
 
@@ -144,7 +137,7 @@ class _Scheduler:
         a, b, width = source.minor_axis, target.minor_axis, self.width
         turns = [variable(extent) for extent in source.shape]
         (turns[a], along_a, in_a), (turns[b], along_b, in_b) = (
-            self._spread(source.shape[n]) for n in (a, b)
+            spread(source.axes[n], width, self.vector) for n in (a, b)
         )
 
         def index(axis: int, offset: int, other: int, along: Expr) -> list[Expr]:
@@ -166,28 +159,20 @@ class _Scheduler:
         stores = (
             Store(target, tuple(index(a, n, b, along_b)), rows[n], when=when) for n in columns
         )
-        return Nest(tuple(turn for turn in turns if turn is not ZERO), tuple(stores))
-
-    def _across(self, parts: Expr, combiner: str) -> Expr:
-        for level in reversed(range(int(math.log2(self.width)))):
-            swapped = self._shuffle(parts, parts, [n ^ (1 << level) for n in range(self.width)])
-            parts = parts.apply(combiner, swapped)
-        return make("first", parts.dtype, (parts,))
+        schedule = Schedule(vector=source.axes[a], width=width, unrolled={source.axes[b]: width})
+        return Scheduled(
+            tuple(turn for turn in turns if turn is not ZERO), tuple(stores), 0, schedule
+        )
 
     def _vectorized(self, nest: Nest, axis: Expr, copies: Copies) -> Nest:
-        turn, place, inside = self._spread(axis.extent)
+        turn, place, inside = spread(axis, self.width, self.vector)
         clamped = place if inside is TRUE else place.apply("minimum", axis.extent - 1)
 
         @functools.cache
         def rewrite(expr: Expr) -> Expr:
             if expr.op == "reduce" and axis in expr.attribute[1]:
-                combiner, variables = expr.attribute
-                body = inside.where(rewrite(expr.args[0]), identity_of(combiner, expr.dtype))
-                rest = (*(v for v in variables if v is not axis), *[turn] * (turn is not ZERO))
-                return self._across(
-                    make("reduce", expr.dtype, (body,), (combiner, rest)) if rest else body,
-                    combiner,
-                )
+                part = partial_reduction(expr, rewrite(expr.args[0]), axis, turn, inside)
+                return across(part, expr.attribute[0], self.width)
             if expr is axis:
                 return clamped
             if expr.op == "load" and (minor := moving_axis(expr.args, axis)) is not None:
@@ -232,12 +217,12 @@ class _Scheduler:
         return [self._transposition(buffer, copies[buffer, minor])]
 
     def _reading(self, nest: Nest) -> list[tuple[Buffer, int]]:
-        vector, layouts = self.schedules[nest][1:]
+        vector, layouts = self.chosen[nest][1:]
         read = {(load.attribute, moving_axis(load.args, vector)) for load in nest.loads if vector}
         return [layout for layout in layouts if layout in read]
 
     def _scheduled(self, nest: Nest, copies: Copies) -> Block:
-        vector, is_plain = self.schedules[nest].vector, nest.fills
+        vector, is_plain = self.chosen[nest].vector, nest.fills
         before = [step for layout in self._reading(nest) for step in self._copy(*layout, copies)]
         stand_ins: Copies = {}
         for buffer, at, *_ in nest.stores if vector in nest.axes else ():
@@ -249,7 +234,12 @@ class _Scheduler:
             stores=tuple(s._replace(buffer=written.get(s.buffer, s.buffer)) for s in nest.stores),
         )
         result = self._vectorized(result, vector, copies) if vector else result
-        result = in_register_blocks(result, self.registers) if is_plain else result
+        schedule = Schedule(vector=vector, width=self.width)
+        result = (
+            in_register_blocks(result, schedule, self.registers)
+            if is_plain
+            else tagged(result, schedule)
+        )
         for key in [key for key in copies if key[0] in nest.writes]:
             del copies[key]
         copies |= stand_ins
@@ -271,7 +261,7 @@ class _Scheduler:
         return result
 
 
-def with_vectors(body: Block, width: int, registers: int) -> Block:
+def with_vectors_inside(body: Block, width: int, registers: int) -> Block:
     scheduler = _Scheduler(width, registers)
     scheduler.choose(body)
     return scheduler.apply(body, {})

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxdescent.compiler.blocking import block_reductions
+from jaxdescent.compiler.blocking import with_vectors_across
 from jaxdescent.compiler.loops import Loop, nests
 from jaxdescent.compiler.pipeline import routine_of
 from jaxdescent.compiler.reuse import allocate
@@ -90,4 +90,4 @@ def test_scratch_space_is_reused():
 
 @pytest.mark.parametrize(("registers", "sums"), [(16, 12), (32, 24)])
 def test_matmuls_are_blocked_to_fit_the_registers(registers, sums):
-    assert len(block_reductions(body_of(lambda x, y: x @ y), registers)[0].stores) == sums
+    assert len(with_vectors_across(body_of(lambda x, y: x @ y), 8, registers)[0].stores) == sums
