@@ -61,7 +61,7 @@ def measure(workload, seconds):
     contests = [Contest(workload, engine) for engine in ("auto", "fused", "xla")]
     epochs = contests[0].epochs_for(seconds)
     calls = [contest.ours(epochs) for contest in contests]
-    chosen = [call() for call in calls][0].engine
+    chosen, _, _ = (call().engine for call in calls)
     fused, xla = timing.alternate(calls[1:], 3)
     row = {"workload": workload.name, "chosen": chosen, "fused": fused, "xla": xla}
     row["loss"] = row[chosen] / min(fused, xla) - 1

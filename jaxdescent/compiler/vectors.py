@@ -10,7 +10,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxdescent.compiler.blocking import in_register_blocks
-from jaxdescent.compiler.expressions import TRUE, ZERO, Expr, make, substitute, variable, walk
+from jaxdescent.compiler.expressions import (
+    TRUE,
+    ZERO,
+    Expr,
+    constant,
+    make,
+    substitute,
+    variable,
+    walk,
+)
 from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Store, nests
 from jaxdescent.compiler.ranges import coefficient
 from jaxdescent.compiler.schedule import (
@@ -39,6 +48,36 @@ def moving_axis(index: tuple[Expr, ...], axis: Expr) -> int | None:
     """The one place of the index that goes up by 1 with the axis, while no other moves."""
     moving = [place for place, position in enumerate(index) if axis in position.free]
     return moving[0] if len(moving) == 1 and coefficient(index[moving[0]], axis) == 1 else None
+
+
+def _unclamped(load: Expr, axis: Expr) -> tuple[tuple[Expr, ...], dict[str, int]]:
+    """Its index without the limits that padding puts on it along the axis, and those limits."""
+    index, limits = list(load.args), dict[str, int]()
+    for place in [place for place, i in enumerate(index) if axis in i.free]:
+        while index[place].op in {"minimum", "maximum"} - limits.keys():
+            inner, limit = index[place].args
+            if limit.op != "constant" or not 0 <= limit.attribute < load.attribute.shape[place]:
+                break
+            limits[index[place].op], index[place] = limit.attribute, inner
+    is_a_range = limits.get("maximum", 0) <= limits.get("minimum", math.inf)
+    return (tuple(index), limits) if is_a_range else (load.args, {})
+
+
+def _read_along(load: Expr, axis: Expr) -> int | None:
+    return moving_axis(_unclamped(load, axis)[0], axis)
+
+
+def _held_at(limits: dict[str, int], buffer: Buffer, index: list[Expr], inside: Expr) -> Expr:
+    """A masked load, with the edge's element beyond each limit. A gather would be far slower."""
+    minor, beyond = buffer.minor_axis, []
+    for op, limit in limits.items():
+        inside &= index[minor].apply("GE" if op == "maximum" else "LE", limit)
+        edge = buffer.load([*index[:minor], constant(limit), *index[minor + 1 :]])
+        beyond.append((index[minor].apply("LT" if op == "maximum" else "GT", limit), edge))
+    value = buffer.load([*index, inside])
+    for is_beyond, edge in beyond:
+        value = is_beyond.where(edge, value)
+    return value
 
 
 class Option(NamedTuple):
@@ -93,7 +132,7 @@ class _Scheduler:
         if vector is None:
             return Option(cycles, None, [])
         for load in (load for load in nest.loads if vector in load.free):
-            minor = moving_axis(load.args, vector)
+            minor = _read_along(load, vector)
             gathering = inner.get(load, points) * self.width * GATHER
             copying = math.inf if minor is None else self._to_lay_out(load.attribute, minor)
             cycles += min(gathering, copying) * ((load.attribute, minor) not in layouts)
@@ -175,12 +214,14 @@ class _Scheduler:
                 return across(part, expr.attribute[0], self.width)
             if expr is axis:
                 return clamped
-            if expr.op == "load" and (minor := moving_axis(expr.args, axis)) is not None:
+            if expr.op == "load" and (minor := _read_along(expr, axis)) is not None:
                 buffer = copies.get((expr.attribute, minor), expr.attribute)
                 if buffer.minor_axis == minor:
-                    return self._load(
-                        buffer, [substitute(i, {axis: place}) for i in expr.args], inside
-                    )
+                    index, limits = _unclamped(expr, axis)
+                    placed = [substitute(i, {axis: place}) for i in index]
+                    if limits:
+                        return _held_at(limits, buffer, placed, inside)
+                    return self._load(buffer, placed, inside)
             return (
                 make(expr.op, expr.dtype, tuple(map(rewrite, expr.args)), expr.attribute)
                 if expr.args
@@ -218,7 +259,7 @@ class _Scheduler:
 
     def _reading(self, nest: Nest) -> list[tuple[Buffer, int]]:
         vector, layouts = self.chosen[nest][1:]
-        read = {(load.attribute, moving_axis(load.args, vector)) for load in nest.loads if vector}
+        read = {(load.attribute, _read_along(load, vector)) for load in nest.loads if vector}
         return [layout for layout in layouts if layout in read]
 
     def _scheduled(self, nest: Nest, copies: Copies) -> Block:

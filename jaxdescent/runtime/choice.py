@@ -77,6 +77,11 @@ def _narrowness(job: Job) -> float:
     return job.score_dtype.itemsize * 4 / this_processor().vector_lanes
 
 
+def _reread_bytes(job: Job) -> int:
+    """Of batch descent's rows, if they are too many to stay in a core's cache."""
+    return job.data.nbytes if not job.timeline.batching.size and job.data.nbytes > 2**20 else 0
+
+
 def _drops_lanes(job: Job) -> bool:
     """Stopped lanes save time only as whole tiles, so such a job wants several."""
     can_stop = job.program.tol is not None or job.program.patience is not None
@@ -101,6 +106,7 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
         if _drops_lanes(job):  # a tile that is wide enough to hide its launches
             widest = min(widest, math.ceil(8 * cost.operations * LAUNCH_SECONDS / seconds))
     width = _even_width(job, min(widest, machine.widest // len(devices)), workers, len(devices))
+    seconds += machine.is_cpu * _reread_bytes(job) * 4e-11 / width
     seconds += gathered_bytes(job) / (3e9 if machine.is_cpu else 1e12)
     seconds += cost.operations * (1e-8 if machine.is_cpu else LAUNCH_SECONDS) / width
     # With no matmul, vectors can run across the lanes instead of along a short axis.
@@ -132,6 +138,7 @@ def _inside(job: Job, machine: Machine) -> CpuEngine:
     element = 7.3e-11 if lane_bytes(job) + cost.peak_bytes > 2**20 else 4.4e-11
     seconds = (cost.flops * 4e-12 + cost.elements * element) * _narrowness(job)
     seconds += max(batch_bytes(job), gathered_bytes(job)) * 3.4e-11
+    seconds += _reread_bytes(job) * 2e-11
     team = min(machine.cores // job.lanes, cost.flops // TEAM_FLOPS, MOST_IN_A_TEAM)
     team = max(1, team) if os.name == "posix" else 1  # the kernel calls sched_yield
     engine = _in_tiles(job, machine, 1, seconds / team**0.75 + cost.operations * 7e-10)

@@ -6,12 +6,16 @@ import numpy as np
 import optax
 import pytest
 
+from jaxdescent.compiler import targets
 from jaxdescent.compiler.blocking import with_vectors_across
+from jaxdescent.compiler.llvm_inside import InsideALane
 from jaxdescent.compiler.loops import Loop, nests
 from jaxdescent.compiler.pipeline import routine_of
 from jaxdescent.compiler.reuse import allocate
+from jaxdescent.compiler.schedule import LANE
 from jaxdescent.compiler.stablehlo import read_module
 from jaxdescent.core.errors import UnsupportedError
+from tests.fused.running import run_fused
 
 X = np.ones((12, 12), np.float32)
 
@@ -91,3 +95,31 @@ def test_scratch_space_is_reused():
 @pytest.mark.parametrize(("registers", "sums"), [(16, 12), (32, 24)])
 def test_matmuls_are_blocked_to_fit_the_registers(registers, sums):
     assert len(with_vectors_across(body_of(lambda x, y: x @ y), 8, registers)[0].stores) == sums
+
+
+def test_every_target_tags_the_lane_and_the_axes_of_one_program():
+    def tags(scheduler, *target):
+        routine = routine_of(lambda x, y: x @ y, *np.ones((2, 48, 48), np.float32))[0]
+        (product,) = routine.body
+        axes = LANE, *product.axes, *product.reductions[0].attribute[1]
+        (nest,) = (nest for nest in scheduler(routine, *target).body if nest.reductions)
+        return [nest.schedule.tag_of(axis) for axis in axes], nest.schedule
+
+    assert tags(targets.across_lanes, 16, 32)[0] == ["vector", "unrolled", "unrolled", "serial"]
+    assert tags(targets.for_a_gpu, 1)[0] == ["vector", "serial", "serial", "serial"]
+    assert tags(targets.for_a_gpu, 128)[0][:3] == ["parallel", "unrolled", "unrolled"]
+    inside, schedule = tags(targets.inside_a_lane, 16, 32, 1)
+    assert (inside[0], inside[2]) == ("parallel", "vector") and max(schedule.unrolled.values()) > 1
+
+
+@pytest.mark.parametrize("size", [5, 16, 37])
+def test_padding_is_read_without_a_gather(size):
+    def shifted(x, _):
+        return jnp.pad(x, (3, 2))[:size] * 2 + jnp.pad(x, (0, 20))[20:] + jnp.pad(x, 1)[2:]
+
+    lanes = np.random.default_rng(0).normal(size=(2, size)).astype(np.float32)
+    np.testing.assert_allclose(
+        run_fused(shifted, lanes, pack=1), jax.vmap(shifted)(lanes, lanes), rtol=1e-6
+    )
+    routine = targets.inside_a_lane(routine_of(shifted, lanes[0], ())[0], 16, 32, 1)
+    assert "gather" not in InsideALane(routine, 16).module("x86_64")
