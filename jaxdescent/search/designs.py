@@ -11,7 +11,7 @@ from jaxdescent.results.surrogate import Surrogate, is_scale
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.search.rates import opening_powers, rates_at
 from jaxdescent.search.rounds import Rounds
-from jaxdescent.search.space import Space, at_levels, columns_at, names_in, snapped
+from jaxdescent.search.space import Space, at_levels, columns_at, names_in, snapped, values_of
 from jaxdescent.search.trials import Trials, listed_trials
 
 DESIGN, ROUND, FINALISTS, CANDIDATES = 32, 16, 4, 512
@@ -56,12 +56,7 @@ def _contrasts(space: Space, names: list[str], best: np.ndarray) -> np.ndarray:
 def search_space(rounds: Rounds, space: Space, most: int) -> Sweep:
     """A point has the rate, then each setting, then its branch of the space."""
     space, names = at_levels(space, rounds.programs.fixed), ["learning_rate", *names_in(space)]
-    is_label = np.array(
-        [
-            *(any(isinstance(b.get(n), list) and not is_scale(b[n]) for b in space) for n in names),  # type: ignore[arg-type]
-            True,
-        ]
-    )
+    is_label = np.array([*(not is_scale(values_of(space, name)) for name in names), True])
     generator = np.random.default_rng(int(rounds.config.seeds[0]))
     points, centre = np.zeros((0, len(is_label))), 0.0
     if "learning_rate" not in space[0]:
@@ -95,15 +90,13 @@ def search_space(rounds: Rounds, space: Space, most: int) -> Sweep:
                 break
             candidates = snapped(space, names, _candidates(points, smoothed, generator))
             is_last = len(points) + count >= most
-            contrasts = _contrasts(space, names, points[np.argmin(smoothed)])[
-                : count * 3 // 4 * is_last
-            ]
+            contrasts = _contrasts(space, names, points[np.argmin(smoothed)])
+            contrasts = contrasts[: count * 3 // 4 if is_last else 0]
             proposed = model.most_promising(candidates, count - len(contrasts), 1 if is_last else 2)
             new = np.vstack([proposed, contrasts])
     best = int(np.argmin(smoothed))
     if not rounds.can_confirm or rounds.gain(best) <= 0:
         return rounds.result(None)
-    rounds.confirm(
-        np.argsort(smoothed, kind="stable")[: min(FINALISTS, np.isfinite(smoothed).sum())].tolist()
-    )
+    finalists = np.argsort(smoothed, kind="stable")[:FINALISTS]
+    rounds.confirm(finalists[np.isfinite(smoothed[finalists])].tolist())
     return rounds.result(min(rounds.others, key=rounds.cautious))

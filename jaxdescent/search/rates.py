@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxdescent.core.state import Status
 from jaxdescent.results.curves import Curves
-from jaxdescent.results.noise import negligible
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.runtime.checkpoint import calls_in
 from jaxdescent.runtime.identity import OtherCallError
+from jaxdescent.search.guide import decades_from, expected_merit, least_gap
 from jaxdescent.search.rounds import Rounds
 from jaxdescent.search.trials import Trials
 
@@ -21,7 +21,6 @@ _WIDENING = 2.5  # decades added past an edge
 _LOWEST = -24  # the power of ten below which no search goes on
 _NARROW = 1.6  # decades that one round can refine well enough
 COARSE, FINEST = 0.3, 0.04  # gaps in decades: always halved above the first, never below the second
-NEAR = 0.6  # decades within which one rate's noise speaks for another's
 MOST_POINTS, MOST_FINALISTS = 8, 12  # of a grid, that are each refined; and of a search
 
 
@@ -91,45 +90,6 @@ def _finish_version_1(rounds: Rounds, table: Trials, most: int) -> bool:
     return any("began_as" not in call for call in saved.values())
 
 
-def _decades_from(rounds: Rounds, setting: int) -> np.ndarray:
-    """To the rate of each setting; NaN for those that differ in another way too."""
-    powers = np.log10(rounds.tried.learning_rates)
-    row, point = divmod(setting, points := rounds.tried.means.size // len(powers))
-    return np.where(np.arange(points) == point, powers[:, None] - powers[row], np.nan).ravel()
-
-
-def _near(rounds: Rounds, setting: int) -> np.ndarray:
-    return np.abs(_decades_from(rounds, setting)) <= NEAR
-
-
-def _is_past_a_valley(rounds: Rounds, setting: int) -> bool:
-    """Whether a lower rate does nearly as well, and one in between does worse."""
-    decades, own = _decades_from(rounds, setting), rounds.tried.means.ravel()
-    lower = np.flatnonzero((decades < 0) & np.isfinite(own))
-    scores = own[lower[np.argsort(decades[lower])]]
-    valleys = scores[:-1][scores[:-1] < scores[1:]]
-    return bool((valleys < own[setting] + rounds.gain(setting) / 2).any())
-
-
-def _guide(rounds: Rounds) -> np.ndarray:
-    """What each setting is expected to score, in terms that compare with the caller's own seeds."""
-    own, noise = rounds.tried.means.ravel(), np.zeros(len(rounds.unrest))
-    steady = list(filter(rounds.is_steady, rounds.others))
-    for setting in rounds.others:  # a higher rate will hardly be steadier
-        noise = np.maximum(
-            noise, np.where(_decades_from(rounds, setting) > 0, rounds.noise(setting), 0)
-        )
-    guide = own + rounds.unrest + noise / 2
-    for setting in steady:
-        guide = np.where(_near(rounds, setting), own, guide)
-    for setting in rounds.others:  # past a valley, even three good seeds may be luck
-        doubt = 1.5 * rounds.noise(setting) if _is_past_a_valley(rounds, setting) else 0
-        guide[setting] = rounds.cautious(setting) + doubt
-    if steady:  # some seeds are simply kinder than others, to all rates alike
-        guide[steady] -= (guide[steady] - own[steady]).mean()
-    return guide
-
-
 def _stopped_too_soon(rounds: Rounds, guide: np.ndarray) -> list[float]:
     """A power beside the best rate that was already ahead of the leader when it was stopped."""
     tried, leader = rounds.tried, int(np.argmin(guide))
@@ -140,19 +100,9 @@ def _stopped_too_soon(rounds: Rounds, guide: np.ndarray) -> list[float]:
     margin = abs(rounds.gain(leader)) if np.isfinite(guide[leader]) else 0
     is_ahead = is_pruned & (so_far < guide[leader] - margin * (powers > powers[leader]))
     for setting in sorted(np.flatnonzero(is_ahead).tolist(), key=so_far.__getitem__):
-        if is_pruned[np.abs(_decades_from(rounds, setting)) < 0.2].all():
+        if is_pruned[np.abs(decades_from(rounds, setting)) < 0.2].all():
             return [powers[setting] - 0.125]
     return []
-
-
-def _tolerance(rounds: Rounds, leader: int) -> float:
-    """The least gap to it that is worth refining for; infinite if that is not known."""
-    mean, dtype = rounds.tried.means.ravel()[leader], rounds.tried.final_scores.dtype
-    if not rounds.tried.is_random:
-        return 4 * negligible(mean, rounds.gain(leader), dtype)
-    measured = [leader, *(n for n in rounds.others if _near(rounds, leader)[n])]
-    noises = [rounds.noise(n) for n in measured if rounds.is_steady(n)]
-    return 4 * (min(noises, default=math.inf) + negligible(mean, 0, dtype))
 
 
 def _next_to(
@@ -161,11 +111,10 @@ def _next_to(
     """The nearest rate that way, and how far. One that `is_open` was stopped, and may yet win."""
     away = side * (powers - powers[place])
     bounds = np.flatnonzero(away > np.where(is_open, COARSE, 0))
-    return (
-        (None, _WIDENING)
-        if not len(bounds)
-        else (int(n := bounds[np.argmin(away[bounds])]), away[n])
-    )
+    if not len(bounds):
+        return None, _WIDENING
+    nearest = int(bounds[np.argmin(away[bounds])])
+    return nearest, away[nearest]
 
 
 def _beside(
@@ -197,7 +146,7 @@ def _refinements(rounds: Rounds, guide: np.ndarray) -> list[float]:
     is_open = ((tried.codes == Status.PRUNED) & (gains >= 0)).any(axis=-1).reshape(len(tried), -1)
     guide = guide.reshape(is_open.shape)
     first = leader % guide.shape[1]
-    found = list(_beside(powers, guide[:, first], is_open[:, first], _tolerance(rounds, leader)))
+    found = list(_beside(powers, guide[:, first], is_open[:, first], least_gap(rounds, leader)))
     for point in range(guide.shape[1]) if guide.shape[1] <= MOST_POINTS else ():
         if point != first and np.isfinite(guide[:, point]).any():
             for power in _beside(powers, guide[:, point], is_open[:, point], math.inf):
@@ -206,7 +155,7 @@ def _refinements(rounds: Rounds, guide: np.ndarray) -> list[float]:
 
 
 def _next_powers(rounds: Rounds, left: int) -> np.ndarray:
-    tried, guide = rounds.tried, _guide(rounds)
+    tried, guide = rounds.tried, expected_merit(rounds)
     if tried.fault or left <= 0:  # in the first case, no rate can help
         return np.zeros(0)
     if revived := _stopped_too_soon(rounds, guide):
@@ -239,7 +188,7 @@ def search_rates(rounds: Rounds, opening: Trials, most: int, bounds: tuple[float
         if len(rates := rates[(bounds[0] <= rates) & (rates <= bounds[1])]):
             rounds.run(opening.at_rates(rates))
             continue
-        guide = _guide(rounds)
+        guide = expected_merit(rounds)
         leader, finalists = int(np.argmin(guide)), list(rounds.others)
         if not (rounds.can_confirm and _has_gained(rounds) and np.isfinite(guide[leader])):
             return rounds.result(None)

@@ -61,16 +61,12 @@ def _opening_rates(space: Space, most: int) -> tuple[np.ndarray, tuple[float, fl
         return rates_at(opening_powers(min(most, MOST_RATES))), (0, math.inf)
     if not any(callable(branch.get("learning_rate")) for branch in space):
         rates = np.unique(np.array(given, float))
-        return rates[np.linspace(0, len(rates) - 1, min(len(rates), most)).round().astype(int)], (
-            1,
-            0,
-        )
+        places = np.linspace(0, len(rates) - 1, min(len(rates), most)).round().astype(int)
+        return rates[places], (0, 0)  # a list allows no others
     low, high = min(given), max(given)
     count = min(most // 2, max(3, math.ceil(2 * math.log10(high / low)) + 1))
-    return np.unique(np.clip(rates_at(np.log10(np.geomspace(low, high, count))), low, high)), (
-        low,
-        high,
-    )
+    rates = rates_at(np.log10(np.geomspace(low, high, count)))
+    return np.unique(np.clip(rates, low, high)), (low, high)
 
 
 def prepare_search(

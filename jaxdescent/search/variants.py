@@ -20,6 +20,7 @@ from jaxdescent.search.space import Space, names_in, values_of
 from jaxdescent.search.trials import Trials
 from jaxdescent.search.tuning import MOST_TRIALS, Search, prepare_search, run_search
 from jaxdescent.trace.config import Config
+from jaxdescent.trace.data import read_rows
 from jaxdescent.trace.optimizers import read_optimizer
 
 _CURVE_POINTS = 50
@@ -47,8 +48,8 @@ def prepare_variants(
     factories = {name: read_optimizer(optimizer) for name, (optimizer, _) in variants.items()}
     earlier, searches = _earlier_tuning(resume), {}
     of_some = set().union(*map(left_open_by, factories.values())) - named_by_others(config, values)
-    unread: dict[str, list[UnreadError]] = {}
-    takers = dict.fromkeys(values, 0)
+    unread: dict[str, UnreadError] = {}
+    used: set[str] = set()
     tables: list[dict[str, Any]] = [grid, *space]
     max_rates = MOST_TRIALS if max_rates is None and names_in(space) else max_rates
     for number, (name, (optimizer, size)) in enumerate(variants.items(), 1):
@@ -61,12 +62,11 @@ def prepare_variants(
                     own, axes, branches, max_rates, earlier.get(name), f"variant{number}"
                 )
             except UnreadError as error:
-                unread.setdefault(error.name, []).append(error)
+                unread[error.name] = error
                 left_out.add(error.name)
-        for setting in takers.keys() - left_out:
-            takers[setting] += 1
-    for setting in (setting for setting in unread if not takers[setting]):
-        raise unread[setting][0]
+        used |= values.keys() - left_out
+    for setting in unread.keys() - used:
+        raise unread[setting]
     return searches
 
 
@@ -81,15 +81,15 @@ def _score_afresh(
 ) -> tuple[Sweep, float]:
     """The winner on fresh seeds, and the seconds that a step takes in a single run."""
     config, is_version_1 = programs.study.config, programs.study.began_as == 1
-    winner, changes = _at_its_best(tuned, is_version_1), {"halvings": 0, "keep": "all"}
-    fresh = replace(config, seeds=seeds, **changes)  # type: ignore[arg-type]
+    winner, config = _at_its_best(tuned, is_version_1), replace(config, halvings=0, keep="all")
+    fresh = replace(config, seeds=seeds)
     if not config.patience and not config.eval_every:
         budget = tuned.part_of(tuned.best_lane).history_steps[-1]
         fresh = replace(fresh, eval_every=math.ceil(budget / _CURVE_POINTS))
     if is_version_1 and config.selected == "loss":
-        fresh = replace(fresh, validation=config.test)  # it had neither
+        fresh = replace(fresh, validation=read_rows(None))  # as it did then
     final = run_trials(prepare(fresh, winner, []), winner, f"{name}-fresh")
-    one = replace(config, seeds=seeds[:1], folds=config.folds[:1], typical_round=None, **changes)  # type: ignore[arg-type]
+    one = replace(config, seeds=seeds[:1], folds=config.folds[:1], typical_round=None)
     alone = run_trials(prepare(one, winner, []), winner, f"{name}-timed", explains=False)
     return final, alone.seconds / max(1, int(alone.steps.max()))
 

@@ -100,7 +100,7 @@ def test_matmuls_are_blocked_to_fit_the_registers(registers, sums):
 def test_every_target_tags_the_lane_and_the_axes_of_one_program():
     def tags(scheduler, *target):
         routine = routine_of(lambda x, y: x @ y, *np.ones((2, 48, 48), np.float32))[0]
-        (product,) = routine.body
+        (product,) = (nest for nest in routine.body if nest.reductions)
         axes = LANE, *product.axes, *product.reductions[0].attribute[1]
         (nest,) = (nest for nest in scheduler(routine, *target).body if nest.reductions)
         return [nest.schedule.tag_of(axis) for axis in axes], nest.schedule
