@@ -57,6 +57,7 @@ def test_tune_finds_a_known_best_in_five_dimensions(tuned):
 
 def test_the_verdict_tells_which_settings_matter(tuned):
     assert tuned.verdict.matters == {"a": True, "b": True, "idle": False, "flip": True}
+    assert f"the best trial at True has loss {tuned.best_by('flip')[True].loss:.4g}" in str(tuned)
     assert "edge" not in tuned.verdict.flags
 
 
@@ -223,6 +224,12 @@ def test_the_verdict_claims_nothing_that_pruning_or_noise_hides():
 
     unsure = jd.sweep(noisy, 2.0, grid={"depth": [2, 3]}, seeds=3, select="loss", **call)
     assert unsure.verdict.matters == {"depth": None} and "try values" not in str(unsure)
+
+
+def test_a_value_at_which_all_rates_tie_has_no_best_rate():
+    call = {"schedule": lambda step, on: 1.0 * (step >= on), "grid": {"on": [0.0, 2.0, 9.0]}}
+    result = jd.sweep(q, 1.0, optimizer="sgd", learning_rates=[0.01, 0.1, 1], steps=4, **call)
+    assert "1 is as good as any other rate" in str(result)
 
 
 def test_a_value_that_starts_at_its_minimum_does_not_speak_for_the_others():

@@ -168,6 +168,27 @@ def test_a_fault_of_the_start_is_named_and_no_rate_is_blamed(f, start, optimizer
     assert tuned.learning_rates.min() > 1e-10 and tuned.learning_rates.max() < 1e9
 
 
+def test_a_counter_that_raises_the_loss_does_not_make_low_rates_harmful():
+    def rising(w, rows, state):
+        return distance(w, rows) + 0.1 * state, state + 1
+
+    call = {"loss": rising, "params": 3.0, "data": np.ones(4), "state": 0.0, "optimizer": "sgd"}
+    swept = jd.sweep(**call, steps=64, learning_rates=[1e-9, 1e-5, 0.1])
+    assert swept.verdict.regimes == ("too slow", "too slow", "good")
+    assert "below" not in swept.verdict.advice + jd.tune(**call, steps=64).verdict.advice
+
+
+def test_rounding_at_an_optimum_is_no_progress():
+    params, (X, y) = regression()
+    best = np.linalg.lstsq(np.column_stack([X, np.ones(len(X))]), y)[0]
+    start = dict(params, w=best[:-1], b=best[-1])
+    assert "no_progress" in jd.tune(line_loss, start, (X, y), steps=99).verdict.flags
+
+
+def test_beside_a_cliff_a_lower_rate_that_does_as_well_is_advised():
+    assert "cliff: use 0.5," in verdict_of(q, 1.0, [1.0, 0.5, 9], steps=30).advice
+
+
 def test_a_counter_that_lowers_the_loss_does_not_make_the_budget_short():
     def falling(w, state):
         return q(w) - 0.01 * state, state + 1

@@ -7,8 +7,15 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from jaxdescent.compiler.decompositions import LARGEST_MATRIX, LONGEST_SORT
 from jaxdescent.compiler.graph import Node, Region
 from jaxdescent.core.errors import UnsupportedError
+
+_BEYOND_A_LIMIT = {  # smaller ones were decomposed
+    "sort": f"a sort of over {LONGEST_SORT} elements",
+    "potrf": f"a Cholesky factorization of over {LARGEST_MATRIX} rows",
+    "trsm": f"a triangular solve of over {LARGEST_MATRIX} rows",
+}
 
 _DTYPES = {"f32": "float32", "f64": "float64", "i1": "bool"} | {
     f"{short}{bits}": f"{long}{bits}"
@@ -137,7 +144,9 @@ class _Reader:
         if name == "while":
             return self._while(op, operands, scope, nodes)
         if name == "custom_call":
-            raise UnsupportedError(f"custom_call {op.attributes['call_target_name'].value}")
+            target = op.attributes["call_target_name"].value
+            known = (words for word, words in _BEYOND_A_LIMIT.items() if word in target)
+            raise UnsupportedError(next(known, f"custom_call {target}"))
         if name == "case":
             # As under vmap, every branch runs and the results are selected.
             branches = [self.inline(region, [], scope, nodes) for region in op.regions]
@@ -151,7 +160,11 @@ class _Reader:
             combiner = {"combiner": _combiner(op)} if op.regions else {}
             made = [_node(name, op.results[0], operands, **_attributes(op), **combiner)]
         else:
-            raise UnsupportedError(f"{name} over several arrays" if len(op.results) > 1 else name)
+            raise UnsupportedError(
+                f"{name} over several arrays"
+                if len(op.results) > 1
+                else _BEYOND_A_LIMIT.get(name, name)
+            )
         nodes += made
         return made
 

@@ -113,7 +113,12 @@ def next_steps(reading: Reading, flags: set[str], influences: Mapping[str, Influ
         return f"Next: {_after_no_progress(reading)}."
     steps = [*_wider_rates(reading), *_edges(influences)]
     above = reading.rates[reading.rates > rate]
-    if "cliff" in flags and above[0] > 3 * rate:
+    lower = reading.best - 1
+    if "cliff" in flags and lower >= 0 and reading.within(reading.slack)[lower] and not steps:
+        steps.append(
+            f"the best is next to a cliff: use {reading.rates[lower]:.3g}, which does as well"
+        )
+    elif "cliff" in flags and above[0] > 3 * rate:
         steps.append(
             f"there is a cliff somewhere below {above[0]:.3g}: "
             f"try rates between {rate:.3g} and that"

@@ -66,6 +66,7 @@ class Curves:
             return part.mean_losses(outcome.losses[rows]), outcome.evaluations[rows], *counts
 
         self.has_data, self.dtype = sweep.has_data, sweep.final_scores.dtype
+        self.drifts = sweep.drifts
         self.is_noiseless = not (sweep.has_data or sweep.is_random)
         self.status, self.steps = sweep.along_rates(sweep.codes), sweep.along_rates(sweep.steps)
         self.scores = sweep.along_rates(sweep.final_scores).astype(float)
@@ -88,7 +89,8 @@ class Curves:
         """In the training loss; 0 where it is only rounding. Patience may return the start."""
         start, end = self.starts[..., 0], self.scores[..., 0]
         by_curve = self.training.last - self.training.first
-        by_curve = np.where(np.abs(by_curve) > 3 * self.training.wiggle, by_curve, 0)
+        is_clear = (np.abs(by_curve) > 3 * self.training.wiggle) & (not self.drifts)
+        by_curve = np.where(is_clear, by_curve, 0)
         least = 8 * rounding(start, self.dtype) if self.has_data else rounding(start, self.dtype)
         change = np.where(np.abs(end - start) > least, end - start, by_curve)
         return np.where(np.abs(change) > least, change, 0)

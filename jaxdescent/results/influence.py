@@ -47,6 +47,15 @@ def _past_the_edge(values: list[Any], value: Any, margin: float = 0) -> str:
     return f"above {shown(max(values))}" * bool(place >= 1 - margin)
 
 
+def _depends_on_the_rate(reading: Reading, setting: int) -> bool:
+    means = reading.sweep.means.reshape(len(reading.sweep), -1)
+    own = means[:, setting % means.shape[1]]
+    return (
+        bool(own[np.isfinite(own)].max() > own.min() + _least(reading, 1e-5))
+        or np.isfinite(own).sum() == 1
+    )
+
+
 def _rate_findings(reading: Reading, name: str, found: list[tuple[Any, int]]) -> Iterator[str]:
     """On a grid, where every rate ran at every value."""
     sweep, rate = reading.sweep, reading.rates[reading.best]
@@ -125,7 +134,8 @@ def _crossed(reading: Reading, name: str) -> Influence:
         where = ", ".join(failed[:FEW_VALUES]) + " and more" * (len(failed) > FEW_VALUES)
         matters, finding = True, f"{name} matters: no rate finished on every seed at {where}."
     findings = [finding]
-    if sweep.grid and 1 < len(found) <= FEW_VALUES and len(set(reading.rates)) > 2:
+    found = [pair for pair in found if _depends_on_the_rate(reading, pair[1])] if sweep.grid else []
+    if 1 < len(found) <= FEW_VALUES and len(set(reading.rates)) > 2:
         findings += _rate_findings(reading, name, found)
     edge = _past_the_edge([value for value, _ in every], sweep.best_settings[name])
     if edge and (inner := sorted(every)[1 if edge.startswith("below") else -2][1]) is not None:
@@ -160,6 +170,20 @@ def _model_of(sweep: SweepRecord, names: list[str]) -> Surrogate | None:
     return model if model.explained >= LEAST_EXPLAINED else None
 
 
+def _at_its_worst(reading: Reading, name: str, level: float) -> str:
+    """What real trials did at this share of the axis. The model's own figure would be too mild."""
+    sweep, (values, places) = reading.sweep, reading.sweep.axis(name)
+    spread = on_its_scale(values)[0]
+    away = np.abs((spread[places] - spread.min()) / np.ptp(spread) - level)
+    rows = np.flatnonzero(away <= away.min() + 0.1 * (len(values) > FEW_VALUES))
+    row = rows[np.argmin(sweep.means[rows])]
+    where = f"{'near' if len(values) > FEW_VALUES else 'at'} {shown(values[places[row]])}"
+    if not np.isfinite(sweep.means[row]):
+        return f"no trial {where} finished"
+    score = sweep.ranking.sign * sweep.means[row]
+    return f"the best trial {where} has {sweep.select} {score:.{reading.digits}g}"
+
+
 def _modelled(reading: Reading, name: str, model: Surrogate, axis: int) -> Influence:
     """Moves the best trials along one axis, and lets the rate follow."""
     sweep, levels = reading.sweep, np.unique(model.points[:, axis])
@@ -181,11 +205,9 @@ def _modelled(reading: Reading, name: str, model: Surrogate, axis: int) -> Influ
     elif size < 2 * doubt + _least(reading) and _can_rule_out(reading, size + doubt):
         ends = is_covered[[0, -1]] if is_scale(values) else is_covered
         matters = False if ends.all() or model.scales[axis] >= FLAT else None
-    findings = {
-        True: [f"{name} matters: its worst value seems to cost {size:.2g} in {sweep.select}."],
-        False: [f"{name} seems to matter little or not at all."],
-        None: [],
-    }[matters]
+    findings = [f"{name} seems to matter little or not at all."] * (matters is False)
+    if matters:
+        findings = [f"{name} matters: {_at_its_worst(reading, name, levels[np.argmax(profile)])}."]
     if len(values) <= FEW_VALUES and all(type(value) is int for value in values):
         found = sorted((x, n) for x, n in sweep.best_along(name) if n is not None)
         pairs = ", ".join(f"{sweep.learning_rates[n]:.3g} at {x}" for x, n in found)

@@ -77,7 +77,7 @@ class Reading:
         unmoved = self.own_means[0]
         if self.sweep.has_data and abs(unmoved - self.start) <= 1e-5 * abs(self.start):
             gain = min(gain, unmoved - self.own_means[self.lowest])
-        return bool(gain > 2 * rounding(self.start, self.dtype))
+        return bool(gain > (32 if self.sweep.has_data else 2) * rounding(self.start, self.dtype))
 
     def within(self, slack: float) -> np.ndarray:
         """Whether each rate does as well as the best, to seed noise and this much more."""

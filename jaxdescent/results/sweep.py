@@ -106,7 +106,7 @@ class Sweep(SweepRecord, Tabular):
             marks = {lowest: "lone dip" if "lone_dip" in verdict.flags else "", advised: "best"}
         status = self.along_rates(self.codes)
         places = np.flatnonzero(~(status == Status.PRUNED).any(axis=1))
-        places = places if len(places) > 3 else np.arange(len(self))
+        places = places if len(places) else np.arange(len(self))
         spread = places[np.linspace(0, len(places) - 1, _SHOWN_RATES).round().astype(int)]
         scores = [self.along_rates(values) for values in self.scores.values()]
         rows = []
@@ -123,6 +123,7 @@ class Sweep(SweepRecord, Tabular):
         title = self._title(
             f"{len(self)} rates", *(f"{len(v)} {name}" for name, v in self.grid.items())
         )
+        title += f"; {len(rows)} of the rates are listed" * (len(rows) < len(self))
         if self.grid:
             values = (f"{name}={shown(value)}" for name, value in self.best_settings.items())
             title += f"; shown at {', '.join(values)}"

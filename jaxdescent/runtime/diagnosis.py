@@ -19,7 +19,7 @@ from jaxdescent.trace.job import Job, Outcome
 
 _DECAY = (
     "weight decay outweighs the gradient at the start, and pulls the params away from it whatever "
-    "the rate: lower the decay, or pass validation= to see whether it helps there"
+    "the rate: lower the decay"
 )
 
 
@@ -158,7 +158,12 @@ def _fault_of_the_optimizer(job: Job, outcome: Outcome, grads: Leaves) -> str:
             )
         if _mostly_decays(job, grads):
             gains = job.ranking.sign * (outcome.start_scores - outcome.scores)
-            return "" if (gains[:, job.ranking.column] > 0).any() else _DECAY
+            return (
+                ""
+                if (gains[:, job.ranking.column] > 0).any()
+                else _DECAY
+                + ", or pass validation= to see whether it helps there" * (not job.validation.count)
+            )
     if _climbs(job, job.shared()):
         return (
             "the optimizer steps up the gradient: give it a learning rate, or chain it with "

@@ -29,7 +29,10 @@ def _why_not_longer(job: Job, progress: Progress, old: np.ndarray) -> str:
     steps, status = progress.call["steps"], progress.outcome.status
     finished = old[progress.done[old] & (status[old] == Status.FINISHED)]
     if job.timeline.steps < steps:
-        return f"it had a budget of {steps} steps, and this call has only {job.timeline.steps}"
+        return (
+            f"it had a budget of {steps} steps, and this call has only {job.timeline.steps}; give "
+            "at least that budget, or start a new call from its params"
+        )
     if not np.isin(finished, progress.paused.lanes).all():
         return (
             "some of its runs were made without keep='state', so their optimizer's state is gone; "

@@ -96,6 +96,11 @@ def _stopped_too_soon(rounds: Rounds, guide: np.ndarray) -> list[float]:
     so_far = tried.ranking.sign * tried.scores[tried.select].mean(axis=-1).ravel()
     is_pruned = (tried.codes == Status.PRUNED).any(axis=-1).ravel()
     powers = np.log10(tried.learning_rates).repeat(len(guide) // len(tried))
+    if tried.drifts:  # scores after different steps compare only by what they gained
+        starts = (
+            tried.ranking.sign * tried.start_scores[..., tried.ranking.column].mean(axis=-1).ravel()
+        )
+        so_far += starts[leader] - starts
     # One above the leader may only have been quicker to overfit, so it must be far ahead.
     margin = abs(rounds.gain(leader)) if np.isfinite(guide[leader]) else 0
     is_ahead = is_pruned & (so_far < guide[leader] - margin * (powers > powers[leader]))
