@@ -6,7 +6,7 @@ from jaxdescent.core.state import Leaves
 from jaxdescent.core.timeline import ceil_div
 
 # Decades around the best rate so far that go on: early in the budget, and later.
-EARLY_WINDOW, LATE_WINDOW = (-1.6, 1.1), (-0.6, 0.6)
+EARLY_WINDOW, LATE_WINDOW = (-1.6, 1.1), (-0.6, 0.1)
 FEWEST_STEPS = 4  # by which to judge a rate
 
 

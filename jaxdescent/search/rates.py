@@ -20,7 +20,7 @@ _OPENING = (-9, -7.5, -6, -5, -4, -3.5, -3, -2.5, -2, -1.5, -1, -0.5, 0, 1, 4, 8
 _WIDENING = 2.5  # decades added past an edge
 _LOWEST = -24  # the power of ten below which no search goes on
 _NARROW = 1.6  # decades that one round can refine well enough
-COARSE, FINEST = 0.3, 0.04  # gaps in decades: always halved above the first, never below the second
+COARSE, FINEST = 0.3, 0.07  # gaps in decades: always halved above the first, never below the second
 MOST_POINTS, MOST_FINALISTS = 8, 12  # of a grid, that are each refined; and of a search
 
 
