@@ -35,6 +35,20 @@ WORKLOADS = [
     net(4000, 150, 500, 500, 5, batch=256, lanes=3),
     net(4000, 5, 7, 7, 7, 3, batch=10, lanes=2, seeds=9, activation=jnp.tanh),
     net(4000, 33, 70, 9, batch=3, lanes=17, activation=jax.nn.gelu),
+    net(50_000, 24, 2, batch=24, lanes=1),
+    net(900, 6, 3, batch=5, lanes=4),
+    Workload(
+        "linear 48, batch 40, 3",
+        "held out",
+        lambda: linear(70_000, 48),
+        40,
+        3,
+        optax.sgd,
+        (1e-4, 1e-3),
+    ),
+    Workload(
+        "Rosenbrock 3, 2", "held out", lambda: rosenbrock(3), None, 2, optax.sgd, (1e-5, 1e-4)
+    ),
     net(6000, 2000, 3, batch=100, lanes=7),
     Workload(
         "linear 3, all rows, 1",

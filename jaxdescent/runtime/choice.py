@@ -106,7 +106,10 @@ def xla_engine(job: Job, machine: Machine) -> XlaEngine:
         if _drops_lanes(job):  # a tile that is wide enough to hide its launches
             widest = min(widest, math.ceil(8 * cost.operations * LAUNCH_SECONDS / seconds))
     width = _even_width(job, min(widest, machine.widest // len(devices)), workers, len(devices))
-    seconds += machine.is_cpu * _reread_bytes(job) * 4e-11 / width
+    if machine.is_cpu:  # a tile's rows. A gather also keeps a small loop from being one kernel
+        is_gathered = (job.timeline.batching.size or 1) > 1
+        gathering = is_gathered * (1.5e-6 + min(batch_bytes(job), 2**13) * 5e-10)
+        seconds += (gathering + (batch_bytes(job) + _reread_bytes(job)) * 4e-11) / width
     seconds += gathered_bytes(job) / (3e9 if machine.is_cpu else 1e12)
     seconds += cost.operations * (1e-8 if machine.is_cpu else LAUNCH_SECONDS) / width
     # With no matmul, vectors can run across the lanes instead of along a short axis.

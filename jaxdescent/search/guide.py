@@ -22,11 +22,12 @@ def _near(rounds: Rounds, setting: int) -> np.ndarray:
 
 
 def _is_past_a_valley(rounds: Rounds, setting: int) -> bool:
-    """Whether a lower rate does nearly as well, and one in between does worse."""
+    """Whether a lower rate does nearly as well, and one in between does clearly worse."""
     decades, own = decades_from(rounds, setting), rounds.tried.means.ravel()
     lower = np.flatnonzero((decades < 0) & np.isfinite(own))
     scores = own[lower[np.argsort(decades[lower])]]
-    valleys = scores[:-1][scores[:-1] < scores[1:]]
+    humps = np.maximum.accumulate(scores[::-1])[::-1]
+    valleys = scores[humps > scores + 2 * rounds.noise(setting)]
     return bool((valleys < own[setting] + rounds.gain(setting) / 2).any())
 
 
