@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 import tempfile
 from pathlib import Path
@@ -120,7 +121,10 @@ def planned(job, asked):
     job, engine, _ = choice.arrange(job, machine, asked)
     on_host = dataclasses.replace(engine, devices=tuple(jax.devices("cpu")[:1]))
     chunks = Chunks(job, dataclasses.replace(make_plan(job, machine, engine), engine=on_host))
-    built = (chunks.build(0, job.timeline.segments(*span)) for span in chunks.spans(0))
+    stops = [0]
+    while stops[-1] < job.timeline.steps:
+        stops.append(chunks.stop_after(stops[-1]))
+    built = (chunks.build(0, job.timeline.segments(*span)) for span in itertools.pairwise(stops))
     counts = {"programs": len({str(shape_of(chunk)) for chunk in built})}
     counts["tiles"] = -(-job.lanes // engine.width)
     return engine, (advance, lane_shapes(job), (job.shared(), chunks.shapes())), counts

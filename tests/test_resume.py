@@ -34,9 +34,10 @@ def work(monkeypatch):
     """A list of the steps that live lanes take in each chunk."""
     counts, advance = [], wave.Waves._advance
 
-    def counting(self, tile, chunk, segments):
+    def counting(self, tile, ready):
+        segments = ready.segments
         counts.append(int(tile.live.sum() * (segments.full + segments.tail).sum()))
-        advance(self, tile, chunk, segments)
+        advance(self, tile, ready)
 
     monkeypatch.setattr(wave.Waves, "_advance", counting)
     return counts

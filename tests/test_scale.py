@@ -40,9 +40,10 @@ def advanced(monkeypatch):
     """The width and the number of steps of every call to an engine."""
     calls, advance = [], wave.Waves._advance
 
-    def counting(self, tile, chunk, segments):
+    def counting(self, tile, ready):
+        segments = ready.segments
         calls.append((self.engine.width, int((segments.full + segments.tail).sum())))
-        advance(self, tile, chunk, segments)
+        advance(self, tile, ready)
 
     monkeypatch.setattr(wave.Waves, "_advance", counting)
     return calls

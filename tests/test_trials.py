@@ -119,7 +119,7 @@ def test_a_saved_result_says_what_made_it(tmp_path):
 
 def test_every_call_shows_the_options_of_fit_with_the_same_defaults():
     common = dict(inspect.signature(jd.fit).parameters)
-    own = {"loss", "params", "data", "learning_rate", "settings", "optimizer", "resume"}
+    own = {"loss", "params", "data", "learning_rate", "settings", "optimizer", "resume", "callback"}
     for call in (jd.minimize, jd.sweep, jd.tune, jd.compare):
         theirs = inspect.signature(call).parameters
         assert all(theirs[name] == common[name] for name in common.keys() - own)

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -12,16 +13,20 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+from jaxdescent.runtime.machine import this_machine
 from jaxdescent.search.space import Space, names_in, read_space
 from jaxdescent.search.trials import read_grid
+from jaxdescent.trace.after_update import read_average
 from jaxdescent.trace.checks import non_negative, one_of, whole_number
 from jaxdescent.trace.config import SETTABLE, Config, checked_settable
 from jaxdescent.trace.data import read_held_out, read_rows
 from jaxdescent.trace.folds import read_folds
-from jaxdescent.trace.objective import requests
+from jaxdescent.trace.loaders import Loader, is_loader
+from jaxdescent.trace.signatures import asks_for_step, requests
 
 MOST_SEEDS = 2**20
 DEFAULT_HALVINGS = 3
+ENDLESS = 2**31 - 1  # as a patience
 _COUNTS = ["eval_every", "eval_batch_size", "patience", "history_length", "memory"]
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -95,8 +100,9 @@ def _check_ranking(args: dict[str, Any], holds_out: bool) -> None:
         raise ValueError(f"metrics has the name {taken.pop()!r}, which is taken; rename it")
     losses = ["loss", "validation_loss"] if holds_out else ["loss"]
     select = losses[-1] if args["select"] is None else args["select"]
-    one_of("select", select, [*losses, *metrics])
-    if args["mode"] is None and select in metrics:
+    if not (args["has_aux"] and isinstance(select, str)):  # only tracing shows the names of the aux
+        one_of("select", select, [*losses, *metrics])
+    if args["mode"] is None and select not in ("loss", "validation_loss"):
         raise ValueError(
             f"select is {select!r} but mode is not given; pass mode='max' if more is better, "
             "or mode='min' if less is"
@@ -104,7 +110,7 @@ def _check_ranking(args: dict[str, Any], holds_out: bool) -> None:
     args["mode"] = one_of("mode", args["mode"] or "min", ["min", "max"])
     if args["patience"] and select == "loss" and holds_out:
         raise ValueError(
-            "select is 'loss', but patience follows the validation data; select "
+            "select is 'loss', but patience and restore_best follow the validation data; select "
             "'validation_loss' or a metric, or leave validation out"
         )
 
@@ -124,8 +130,25 @@ def _varied(args: dict[str, Any], settings: Collection[str]) -> frozenset[str]:
     return varied
 
 
-def _read_data(args: dict[str, Any], cv: Any) -> None:
-    data, others = args["data"], args | {"cv": cv}
+def _read_loader(args: dict[str, Any]) -> Loader:
+    """What a loader cannot serve is refused before a batch is taken from it."""
+    fixes = dict.fromkeys(("batch_size", "drop_last"), "leave it to the loader")
+    fixes |= dict.fromkeys(("cv", "tol"), "that needs all the rows at hand, so pass arrays")
+    if args["validation"] is None:
+        needing_rows = "metrics", "patience", "restore_best"
+        fixes |= dict.fromkeys(needing_rows, "pass validation= for it to be scored on")
+    for name, fix in fixes.items():
+        value = args[name]
+        if name in args["varied"] or not (value is None or value is False or value == {}):
+            raise ValueError(
+                f"{name} was given, but data is an iterator or loader of batches; {fix}"
+            )
+    return Loader(args["data"], "data", args["epochs"] is not None or "epochs" in args["varied"])
+
+
+def _read_data(args: dict[str, Any], given: Mapping[str, Any]) -> None:
+    data, cv = args["data"], given.get("cv")
+    others = args | {"cv": cv, "patience": given["patience"], "restore_best": given["restore_best"]}
     for name in ("epochs", "batch_size", "eval_batch_size", "validation", "test", "cv"):
         if others[name] is not None and data is None:
             fix = "give `steps` instead" if name == "epochs" else "leave it out"
@@ -135,9 +158,12 @@ def _read_data(args: dict[str, Any], cv: Any) -> None:
             "both cv and validation were given; give one of them, and any rows that should choose "
             "nothing as test="
         )
-    args["data"] = read_rows(data)
+    loader = args["loader"] = _read_loader(others) if is_loader(data) else None
+    args["data"] = loader.first if loader else read_rows(data)
     for name in ("validation", "test"):
-        args[name] = read_held_out(args[name], name, data)
+        if is_loader(rows := args[name]):
+            rows = Loader(rows, name, False).joined(this_machine(args["memory"]).host_memory // 2)
+        args[name] = read_held_out(rows, name, loader.example if loader else data)
     args["folds"] = read_folds(cv, args["data"], args["shuffle"])
 
 
@@ -169,18 +195,32 @@ def checked(given: Mapping[str, Any], settings: Collection[str]) -> Config:
     args |= {
         name: checked_settable(name, args[name]) for name in SETTABLE if args[name] is not None
     }
+    restores = one_of("restore_best", given["restore_best"], [True, False])
+    if args["patience"] == math.inf or (restores and args["patience"] is None):
+        args["patience"] = ENDLESS
     for name in _COUNTS:
         if args[name] is not None:
             args[name] = whole_number(name, args[name])
-    for name in ("drop_last", "shuffle", "record_params", "progress"):
+    for name in ("drop_last", "shuffle", "record_params", "has_aux", "progress"):
         value = args[name].item() if isinstance(args[name], np.bool_) else args[name]
         args[name] = one_of(name, value, [True, False, *([None] if name == "progress" else [])])
     if args["tol"] is not None:
         args["tol"] = non_negative("tol", args["tol"], 0)
+    for name, takes in ("projection", "the params"), ("callback", "the result so far"):
+        if args[name] is not None and not callable(args[name]):
+            raise TypeError(f"{name} is {args[name]!r}; give a function of {takes}")
+    args["average"] = read_average(args["average"])
     if not isinstance(args["checkpoint"], str | os.PathLike | None):
         raise TypeError(f"checkpoint is {args['checkpoint']!r}; give the path of a folder")
     one_of("engine", args["engine"], ["auto", "xla", "fused"])
     _check_ranking(args, args["validation"] is not None or given.get("cv") is not None)
+    figures = {"loss": loss} | {f"metrics[{name!r}]": f for name, f in args["metrics"].items()}
+    asking = (
+        []
+        if "step" in settings
+        else [n for n, f in figures.items() if asks_for_step(f, has_data, n)]
+    )
+    args["counts_steps"] = bool(asking)
     args["checkpoint"] = (
         None if args["checkpoint"] is None else Path(args["checkpoint"]).expanduser()
     )
@@ -194,5 +234,5 @@ def checked(given: Mapping[str, Any], settings: Collection[str]) -> Config:
         given.get("prune", False) is None and "max_rates" in given,
         {},
     )
-    _read_data(args, given.get("cv"))
+    _read_data(args, given)
     return Config(**args)

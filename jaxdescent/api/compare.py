@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # so that help() shows the aliases by name
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
 
@@ -11,13 +11,17 @@ import numpy as np
 from jaxdescent.api.arguments import checked, read_axes, with_hints
 from jaxdescent.methods.rules import RULES
 from jaxdescent.results.comparison import Comparison
+from jaxdescent.results.interrupted import keeping_its_work
+from jaxdescent.results.sweep import Sweep
 from jaxdescent.search.space import names_in
 from jaxdescent.search.variants import prepare_variants, run_variants
 from jaxdescent.trace.checks import whole_number
 from jaxdescent.trace.config import (
+    Average,
     EngineName,
     Figure,
     Optimizer,
+    Projection,
     Schedule,
     Splits,
     Tree,
@@ -63,6 +67,7 @@ def _variants(training: Mapping[str, Any]) -> dict[str, tuple[Any, int | None]]:
 
 
 @with_hints
+@keeping_its_work
 def compare(
     loss: Figure,
     params: Tree,
@@ -87,6 +92,9 @@ def compare(
     shuffle: bool = True,
     seed: int | None = None,
     schedule: Schedule | None = None,
+    has_aux: bool = False,
+    projection: Projection | None = None,
+    average: Average | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
     cv: Splits | None = None,
@@ -95,6 +103,7 @@ def compare(
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
     patience: int | None = None,
+    restore_best: bool = False,
     select: str | None = None,
     mode: Literal["min", "max"] | None = None,
     state: Tree | None = None,
@@ -104,6 +113,7 @@ def compare(
     engine: EngineName = "auto",
     memory: int | None = None,
     progress: bool | None = None,
+    callback: Callable[[Sweep], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
 ) -> Comparison:
     """Rank optimizers and batch sizes, each at its best settings. It takes `tune`'s arguments.

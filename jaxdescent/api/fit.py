@@ -2,17 +2,26 @@
 
 from __future__ import annotations  # so that help() shows the aliases by name
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any, Literal
 
 import chex
 
 from jaxdescent.api.arguments import checked, with_hints
+from jaxdescent.results.interrupted import keeping_its_work
 from jaxdescent.results.run import Run
 from jaxdescent.search.single import run_once
 from jaxdescent.search.trials import read_settings
-from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Tree
+from jaxdescent.trace.config import (
+    Average,
+    EngineName,
+    Figure,
+    Optimizer,
+    Projection,
+    Schedule,
+    Tree,
+)
 from jaxdescent.trace.optimizers import read_single
 
 
@@ -23,6 +32,7 @@ def _run(given: dict[str, Any]) -> Run:
 
 
 @with_hints
+@keeping_its_work
 def fit(
     loss: Figure,
     params: Tree,
@@ -39,6 +49,9 @@ def fit(
     shuffle: bool = True,
     seed: int | None = None,
     schedule: Schedule | None = None,
+    has_aux: bool = False,
+    projection: Projection | None = None,
+    average: Average | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
     test: Tree | None = None,
@@ -46,6 +59,7 @@ def fit(
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
     patience: int | None = None,
+    restore_best: bool = False,
     select: str | None = None,
     mode: Literal["min", "max"] | None = None,
     state: Tree | None = None,
@@ -55,19 +69,21 @@ def fit(
     engine: EngineName = "auto",
     memory: int | None = None,
     progress: bool | None = None,
+    callback: Callable[[Run], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
 ) -> Run:
     """Train `params` on `data`. It works under `jax.jit`, `jax.vmap` and `jax.grad` too.
 
     Args:
         loss: `(params, batch) -> mean loss`. It may also name `key` (fresh each step),
-            `training`, and `state` (it then returns `(value, new_state)`).
+            `training`, `step`, and `state` (it then returns `(value, new_state)`).
         params: Any pytree, a Flax or Equinox model, or a function `key -> params`.
-        data: A pytree of arrays that share their first axis.
+        data: A pytree of arrays that share their first axis. Or batches of that kind, from an
+            iterator, from a loader, or from a function that returns an iterator for each epoch.
         learning_rate: Needed unless the optimizer is built or has its own; 1e-3 for our Adam.
         settings: Further values, each for whichever names it of the loss, a metric, the optimizer's
-            factory, the `params` function and the schedule. A new number compiles nothing,
-            wherever it can be traced.
+            factory, the `params` function, the schedule and the projection. A new number compiles
+            nothing, wherever it can be traced.
         resume: An earlier run of this call, the file it was saved to, or its checkpoint folder.
             Only the missing steps are done.
         optimizer: A factory such as `jd.sgd` or `optax.lion`, the name of one of ours, or a built
@@ -77,13 +93,19 @@ def fit(
         shuffle, seed: A new order each epoch, unless `shuffle=False`; the seed is 0 by default.
         schedule: A factor on the rate: "cosine", "linear", "inverse_time", "warmup_cosine", or a
             function of the step.
-        tol: Stop once the norm of the gradient over all the data is below it.
+        has_aux: The loss returns `(value, aux)` or `(value, new_state, aux)`. Each scalar of the
+            dict `aux` is a metric, and its means in training are in `history.aux`.
+        projection: `params -> params`, applied after each update, as in `optax.projections`.
+        average: Evaluate and return an average of the weights: a decay such as 0.99 for
+            `optax.ema`, or "polyak" for the mean over all the steps.
+        tol: Stop once the norm of the (projected) gradient over all the data is below it.
         validation, metrics: Held-out data, and a dict of functions like the loss. They are
             evaluated each epoch, or each `eval_every` steps.
         test: Rows that choose nothing. They give `test_loss` and `test_metrics` at the end.
         eval_batch_size: Report each figure as a mean over batches of this size, for a loss that
             couples its rows and cannot take them all at once.
         patience: Stop after this many evaluations with no gain, and return the best params seen.
+        restore_best: Return the best params seen, without stopping early. See `Run.best_step`.
         select, mode: The score to follow, such as `select="accuracy", mode="max"`.
         state: What the loss carries from step to step, without training it.
         trainable: A prefix of `params` with booleans; False freezes.
@@ -91,6 +113,8 @@ def fit(
         engine: "auto", "xla" or "fused".
         memory: The budget in bytes; half of the device's memory by default.
         progress: True or False; by default, a bar shows if someone is watching a long run.
+        callback: Called with the `Run` so far after each evaluation, or each epoch. If it returns
+            True, the call ends there.
         checkpoint: A folder. The same call again resumes from it.
 
     Returns:
@@ -109,6 +133,7 @@ def fit(
 
 
 @with_hints
+@keeping_its_work
 def minimize(
     f: Figure,
     x0: Tree,
@@ -124,6 +149,9 @@ def minimize(
     shuffle: bool = True,
     seed: int | None = None,
     schedule: Schedule | None = None,
+    has_aux: bool = False,
+    projection: Projection | None = None,
+    average: Average | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
     test: Tree | None = None,
@@ -131,6 +159,7 @@ def minimize(
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
     patience: int | None = None,
+    restore_best: bool = False,
     select: str | None = None,
     mode: Literal["min", "max"] | None = None,
     state: Tree | None = None,
@@ -140,12 +169,14 @@ def minimize(
     engine: EngineName = "auto",
     memory: int | None = None,
     progress: bool | None = None,
+    callback: Callable[[Run], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
 ) -> Run:
     """Descend a function, for `steps` steps. It is `fit` with no data.
 
     Args:
-        f: `params -> one number`. It may also name `key`, `training`, `state` and any setting.
+        f: `params -> one number`. It may also name `key`, `training`, `step`, `state` and any
+            setting.
         x0: The start: any pytree or model, or a function `key -> params`.
         learning_rate, optimizer, steps, tol: As for `fit`, and so are all the others.
 

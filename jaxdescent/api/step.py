@@ -17,8 +17,9 @@ from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import Leaves, Point
 from jaxdescent.core.traced import full_precision
 from jaxdescent.trace.config import Figure, Optimizer, Tree
-from jaxdescent.trace.objective import Axes, Objective, requests
+from jaxdescent.trace.objective import Axes, Objective
 from jaxdescent.trace.optimizers import read_single
+from jaxdescent.trace.signatures import asks_for_step, requests
 from jaxdescent.trace.start import Start, split_start
 
 
@@ -32,7 +33,7 @@ class StepState(NamedTuple):
 
 class Stepper(NamedTuple):
     init: Callable[..., StepState]
-    step: Callable[..., tuple[Any, StepState, jax.Array]]
+    step: Callable[..., tuple[Any, StepState, Any]]
 
 
 def _split(params: Tree, state: Tree | None) -> Start:
@@ -61,18 +62,23 @@ def _bound(loss: Figure, args: tuple[Any, ...], named: Mapping[str, Any]) -> Fig
 
 
 def make_step(
-    loss: Figure, optimizer: Optimizer, *, learning_rate: chex.Numeric | None = None
+    loss: Figure,
+    optimizer: Optimizer,
+    *,
+    learning_rate: chex.Numeric | None = None,
+    has_aux: bool = False,
 ) -> Stepper:
     """The step that `fit` takes, as two pure functions.
 
     Args:
-        loss: `(params, *args) -> one number`. As in `fit`, it may name `key` and `training`,
-            which it gets unless you pass them yourself, and the `state` that `init` was given.
-        optimizer, learning_rate: As for `fit`.
+        loss: `(params, *args) -> one number`. As in `fit`, it may name `key`, `training` and
+            `step`, which it gets unless you pass them yourself, and the `state` that `init` got.
+        optimizer, learning_rate, has_aux: As for `fit`.
 
     Returns:
         `init(params, state=None, seed=0) -> carry`, and
-        `step(params, carry, *args) -> params, carry, loss`, with the loss before the update.
+        `step(params, carry, *args) -> params, carry, loss`, with the loss before the update. With
+        `has_aux`, that is `(loss, a dict of the aux's scalars)`.
 
     >>> init, step = jd.make_step(lambda w, x: jnp.mean((w - x)**2) / 2, jd.sgd(0.5))
     >>> w, carry, value = jax.jit(step)(0.0, init(0.0), jnp.array([2.0, 6.0]))
@@ -93,10 +99,11 @@ def make_step(
     def step(params: Tree, carry: StepState, /, *args: Any, **named: Any) -> Any:
         start = _split(params, carry.state)
         layout, pairs = start.layout, zip(start.params, carry.masters, strict=True)
-        now = Point([p if master is None else master for p, master in pairs], start.state, [])
-        objective = Objective(
-            _bound(loss, args, named), {}, layout, Axes((), {}), None, start.dtype
-        )
+        counts = "step" not in named and asks_for_step(loss, len(args), "loss")
+        state = start.state + [carry.steps] * counts
+        now = Point([p if master is None else master for p, master in pairs], state, [])
+        shapes = layout, Axes((), {}), None, start.dtype
+        objective = Objective(_bound(loss, args, named), {}, *shapes, None, None, has_aux, counts)
         key = key_data(carry.seed, carry.steps) if objective.reads("key") else None
 
         def update(
@@ -105,11 +112,13 @@ def make_step(
             return objective.update(built, point, opt_state, value, grads, ([], key))
 
         with full_precision():
-            now, opt_state, value, _ = descend(
+            now, opt_state, (value, *aux), _ = descend(
                 objective.gradient, update, now, carry.opt_state, [], key
             )
         params, outer = layout.rebuild(now.params, now.state)
         masters = _masters(layout, now.params)
+        if has_aux:
+            value = value, dict(zip(objective.aux_names[True], aux, strict=True))
         return params, StepState(opt_state, masters, outer, carry.seed, carry.steps + 1), value
 
     return Stepper(init, step)

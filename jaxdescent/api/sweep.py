@@ -2,22 +2,33 @@
 
 from __future__ import annotations  # so that help() shows the aliases by name
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
 from jaxdescent.api.arguments import checked, with_hints
+from jaxdescent.results.interrupted import keeping_its_work
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.search.earlier import read_resume
 from jaxdescent.search.running import holding_its_best, prepare, run_trials
 from jaxdescent.search.trials import read_grid, read_table
 from jaxdescent.trace.checks import non_negative
-from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Splits, Tree
+from jaxdescent.trace.config import (
+    Average,
+    EngineName,
+    Figure,
+    Optimizer,
+    Projection,
+    Schedule,
+    Splits,
+    Tree,
+)
 
 
 @with_hints
+@keeping_its_work
 def sweep(
     loss: Figure,
     params: Tree,
@@ -38,6 +49,9 @@ def sweep(
     shuffle: bool = True,
     seed: int | None = None,
     schedule: Schedule | None = None,
+    has_aux: bool = False,
+    projection: Projection | None = None,
+    average: Average | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
     cv: Splits | None = None,
@@ -46,6 +60,7 @@ def sweep(
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
     patience: int | None = None,
+    restore_best: bool = False,
     select: str | None = None,
     mode: Literal["min", "max"] | None = None,
     state: Tree | None = None,
@@ -55,6 +70,7 @@ def sweep(
     engine: EngineName = "auto",
     memory: int | None = None,
     progress: bool | None = None,
+    callback: Callable[[Sweep], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
 ) -> Sweep:
     """Run `fit`, or without data `minimize`, at each learning rate. It takes their arguments.
@@ -66,8 +82,8 @@ def sweep(
         seeds: A count (3 is seeds 0, 1 and 2) or a list. All rates of a seed get the start,
             batches and keys that `fit(seed=...)` gets.
         grid: More axes, such as `{"b1": [0.8, 0.9]}`. Each goes by keyword to whoever names it:
-            the optimizer's factory, the loss, a metric, the `params` function or the schedule. It
-            may also be "batch_size", "schedule", "epochs" or "steps".
+            the optimizer's factory, the loss, a metric, the `params` function, the schedule or the
+            projection. It may also be "batch_size", "schedule", "epochs" or "steps".
         cv: In place of `validation`: a count of folds, a scikit-learn splitter, or a list of
             (training, held-out) row numbers. The last axis of the result is then seeds x folds.
         prune: Stop the worse half of the settings at an eighth, a quarter and half of the budget;

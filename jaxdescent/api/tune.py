@@ -2,18 +2,29 @@
 
 from __future__ import annotations  # so that help() shows the aliases by name
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
 
 from jaxdescent.api.arguments import checked, read_axes, with_hints
+from jaxdescent.results.interrupted import keeping_its_work
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.search.space import names_in
 from jaxdescent.search.tuning import prepare_search, run_search
-from jaxdescent.trace.config import EngineName, Figure, Optimizer, Schedule, Splits, Tree
+from jaxdescent.trace.config import (
+    Average,
+    EngineName,
+    Figure,
+    Optimizer,
+    Projection,
+    Schedule,
+    Splits,
+    Tree,
+)
 
 
 @with_hints
+@keeping_its_work
 def tune(
     loss: Figure,
     params: Tree,
@@ -34,6 +45,9 @@ def tune(
     shuffle: bool = True,
     seed: int | None = None,
     schedule: Schedule | None = None,
+    has_aux: bool = False,
+    projection: Projection | None = None,
+    average: Average | None = None,
     tol: float | None = None,
     validation: Tree | None = None,
     cv: Splits | None = None,
@@ -42,6 +56,7 @@ def tune(
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
     patience: int | None = None,
+    restore_best: bool = False,
     select: str | None = None,
     mode: Literal["min", "max"] | None = None,
     state: Tree | None = None,
@@ -51,6 +66,7 @@ def tune(
     engine: EngineName = "auto",
     memory: int | None = None,
     progress: bool | None = None,
+    callback: Callable[[Sweep], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
 ) -> Sweep:
     """Find the best rate, at any scale, and other settings too. It takes `sweep`'s arguments.

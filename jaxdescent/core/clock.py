@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxdescent.core.shuffle import mix, shuffled
-from jaxdescent.core.timeline import Batching
+from jaxdescent.core.timeline import NO_ROWS, Batching
 from jaxdescent.core.traced import Traced
 
 
@@ -47,7 +47,7 @@ class Clock:
 
     @property
     def common_part(self) -> "Clock":
-        return Clock(self.schedule, Batching(0, None, False, False), False)
+        return Clock(self.schedule, NO_ROWS, False)
 
     def ticks(self, seed: Array, first: Array, length: int) -> Ticks:
         steps = first + jnp.arange(length, dtype=jnp.int32)

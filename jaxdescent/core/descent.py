@@ -39,18 +39,18 @@ def apply_optimizer(
 
 
 def descend(
-    gradient: Callable[..., tuple[jax.Array, Leaves, Leaves]],
+    gradient: Callable[..., tuple[Any, ...]],
     update: Callable[..., tuple[Leaves, Any]],
     now: Point,
     opt_state: optax.OptState,
     batch: Any,
     key: jax.Array | None,
     factor: jax.Array | None = None,
-) -> tuple[Point, Any, jax.Array, Leaves]:
-    """The next point and optimizer's state, and the loss and gradient at this point."""
-    value, state, grads = gradient(now, batch, key)
+) -> tuple[Point, Any, Leaves, Leaves]:
+    """The next point and optimizer's state; and at this point, [loss, *aux] and the gradient."""
+    value, state, grads, *aux = gradient(now, batch, key)
     params, opt_state = update(now, opt_state, value, grads, factor, (batch, key))
-    return Point(params, state, now.hyper), opt_state, value, grads
+    return Point(params, state, now.hyper), opt_state, [value, *aux], grads
 
 
 def states_of_type(opt_state: optax.OptState, kind: type) -> list[Any]:

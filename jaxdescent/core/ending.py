@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import chex
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxdescent.core.state import RUNNING, Leaves, Origin, Point, Status
+from jaxdescent.core.state import BROKEN, RUNNING, Leaves, Origin, Point, Status
 
 
 class Stopped(NamedTuple):
@@ -78,6 +79,11 @@ def _blew_up(xp: ModuleType, lanes: Stopped, rise: chex.Array, ends: np.ndarray)
     return jumped | stranded | (grows & is_sure)
 
 
+def when_broken(are_losses: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """The scores of a run that diverged or failed."""
+    return np.where(are_losses, np.inf, np.nan).astype(dtype)
+
+
 def finish(
     xp: ModuleType,
     among: Among,
@@ -94,7 +100,9 @@ def finish(
     """
     before = lanes.start_scores
     unknown = xp.full_like(before, xp.nan)
-    scores = among(lanes.status != Status.DIVERGED, score, (lanes.end, lanes.origin), unknown)
+    scores = among(
+        ~xp.isin(lanes.status, np.array(BROKEN)), score, (lanes.end, lanes.origin), unknown
+    )
     is_finite = xp.isfinite(scores[:, 0])
     if any(drifting):  # a loss may rise or fall just because of them
         pairs = zip(lanes.start.state, lanes.end.state, strict=True)
@@ -108,6 +116,9 @@ def finish(
         xp.zeros_like(is_finite),
     )
     status = xp.where(lanes.status == RUNNING, int(Status.FINISHED), lanes.status)
-    failed = np.where(are_losses, np.inf, np.nan).astype(scores.dtype)
-    status = xp.where(diverged, int(Status.DIVERGED), status)
-    return status, xp.where(diverged[:, None], failed, scores), before
+    status = xp.where(diverged & (status != Status.FAILED), int(Status.DIVERGED), status)
+    return (
+        status,
+        xp.where(diverged[:, None], when_broken(are_losses, scores.dtype), scores),
+        before,
+    )

@@ -24,7 +24,7 @@ MANY_LEAVES, SMALL_LEAF = 96, 2**14
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Measure:
-    """`(point, batch, key) -> [loss, *metrics]`, and how to take it over a whole data set."""
+    """`(point, batch, key) -> [loss, *metrics, *aux]`, and how to take it over a whole data set."""
 
     traced: Traced
     blocks: Blocks | None = field(metadata=_STATIC)
@@ -37,9 +37,10 @@ class Measure:
 @dataclass(frozen=True)
 class Program:
     init: Traced  # (point) -> opt_state
-    gradient: Traced  # (point, batch, key) -> value, state, grads
+    gradient: Traced  # (point, batch, key) -> value, state, grads, *aux
     update: Traced  # (point, opt_state, value, grads, factor, loss_inputs) -> params, opt_state
     to_evaluate: Traced | None  # (params, opt_state) -> params to evaluate, where they differ
+    project: Traced | None  # (point) -> params; `update` already ends with it
     on_data: Measure  # holds the metrics too, when there is no validation
     on_validation: Measure | None
     on_test: Measure | None
@@ -49,6 +50,7 @@ class Program:
     gradient_blocks: Blocks | None = field(metadata=_STATIC)
     tol_blocks: Blocks | None = field(metadata=_STATIC)
     update_calls_loss: bool = field(metadata=_STATIC)
+    steps_test_tol: bool = field(metadata=_STATIC)  # or else only `check` does
     has_keys: bool = field(metadata=_STATIC)
     watched: int = field(metadata=_STATIC)  # which of an evaluation's scores patience follows
     sign: int = field(metadata=_STATIC)  # -1 if that score is to be maximised
@@ -59,7 +61,7 @@ class Program:
 
     @property
     def functions(self) -> list[Traced]:
-        steps = self.init, self.gradient, self.update, self.to_evaluate, self.schedule
+        steps = self.init, self.gradient, self.update, self.to_evaluate, self.project, self.schedule
         return [*filter(None, steps), *(measure.traced for measure in self.measures)]
 
     def factor(self, point: Point, tick: chex.Array | None) -> chex.Array | None:
@@ -77,7 +79,7 @@ class Program:
         batch: Data,
         key: chex.PRNGKey | None,
         factor: chex.Array | None,
-    ) -> tuple[Point, Leaves, jax.Array, Leaves]:
+    ) -> tuple[Point, Leaves, Leaves, Leaves]:
         def gradient(point: Point, batch: Data, key: chex.PRNGKey | None) -> Any:
             return over_rows(
                 lambda rows: self.gradient(point, rows, key), batch, self.gradient_blocks
@@ -87,6 +89,16 @@ class Program:
             return self.update(*args[:-1], args[-1] if self.update_calls_loss else None)
 
         return descend(gradient, update, now, opt_state, batch, key, self.factor(now, factor))
+
+    def feasible(self, point: Point) -> Point:
+        return point if self.project is None else point._replace(params=self.project(point))
+
+    def in_order(self, of_each_measure: list[list[Any]]) -> list[Any]:
+        """The loss, any validation loss, the metrics, the same on any test rows, and last, if the
+        metrics are held out, the aux on the training rows."""
+        first, *others = of_each_measure
+        lead = 1 if self.on_validation else len(first)
+        return [*first[:lead], *(x for scores in others for x in scores), *first[lead:]]
 
     def evaluation_key(self, seed: chex.Array) -> chex.PRNGKey | None:
         return key_data(seed, -1) if self.has_keys else None
@@ -111,7 +123,8 @@ class TileInputs(NamedTuple):
 def evaluation_point(program: Program, lane: Lane) -> Point:
     if program.to_evaluate is None:
         return lane.now
-    return lane.now._replace(params=program.to_evaluate(lane.now.params, lane.opt_state))
+    params = program.to_evaluate(lane.now.params, lane.opt_state)
+    return program.feasible(lane.now._replace(params=params))
 
 
 def _keep(lane: Lane, when: chex.Array, point: Point) -> Lane:
@@ -127,11 +140,24 @@ def stop(lane: Lane, when: chex.Array, status: Status) -> Lane:
     )
 
 
+def _projected(program: Program, point: Point, grads: Leaves) -> Leaves:
+    """`p - projection(p - g)`. Where nothing binds that is `g`, which rounding could lose."""
+    if program.project is None:
+        return grads
+    moved = [p - g for p, g in zip(point.params, grads, strict=True)]
+    parts = zip(
+        point.params, grads, moved, program.project(point._replace(params=moved)), strict=True
+    )
+    return [jnp.where(back == free, g, p - back) for p, g, free, back in parts]
+
+
 def _converge(
     program: Program, lane: Lane, value: chex.Array, grads: Leaves, steps: chex.Numeric
 ) -> Lane:
-    met = (lane.status == RUNNING) & (norm(grads) < program.tol) & jnp.isfinite(value)
-    lane = _keep(lane, met, evaluation_point(program, lane))
+    point = evaluation_point(program, lane)
+    is_flat = norm(_projected(program, point, grads)) < program.tol
+    met = (lane.status == RUNNING) & is_flat & jnp.isfinite(value)
+    lane = _keep(lane, met, point)
     return stop(lane._replace(steps=jnp.where(met, steps, lane.steps)), met, Status.CONVERGED)
 
 
@@ -142,13 +168,12 @@ def step(
     factor: chex.Array | None,
     key: chex.PRNGKey | None,
     number: chex.Numeric,
-    whole: bool,
-) -> tuple[Lane, jax.Array]:
-    """One update, and the loss before it. `whole` says that the batch is all of the data."""
-    now, opt_state, value, grads = program.descend(lane.now, lane.opt_state, batch, key, factor)
-    if whole and program.tol is not None:
-        lane = _converge(program, lane, value, grads, number)
-    return lane._replace(now=now, opt_state=opt_state), value
+) -> tuple[Lane, Leaves]:
+    """One update, with the loss and its aux before it."""
+    now, opt_state, figures, grads = program.descend(lane.now, lane.opt_state, batch, key, factor)
+    if program.steps_test_tol:
+        lane = _converge(program, lane, figures[0], grads, number)
+    return lane._replace(now=now, opt_state=opt_state), figures
 
 
 def _are_finite(leaves: Leaves) -> jax.Array:
@@ -204,22 +229,21 @@ def evaluation(shared: TileInputs, lane: Lane) -> tuple[Lane, Leaves]:
         return lane, scores
     score = program.sign * scores[program.watched]
     # A score such as a precision may be NaN at first. Patience begins once there is one to beat.
-    gained = (lane.status == RUNNING) & ((score < lane.best) | jnp.isposinf(lane.best))
+    running = lane.status == RUNNING
+    gained = running & ((score < lane.best) | jnp.isposinf(lane.best))
     lane = _keep(lane, gained, point)._replace(
         best=jnp.where(gained, jnp.fmin(score, lane.best), lane.best),
-        waits=jnp.where(gained, 0, lane.waits + 1),
+        waits=jnp.where(gained, 0, lane.waits + running),
     )
     return stop(lane, lane.waits >= program.patience, Status.STALLED), scores
 
 
 def score(shared: TileInputs, point: Point, origin: Origin) -> Leaves:
-    """The loss, the validation loss if any, each metric, and then the same on any test rows."""
+    """All the figures of a run, as `Program.in_order` has them."""
     (program, *sets), (seed, fold) = shared, origin
     measures, key = (
         (program.on_data, program.on_validation, program.on_test),
         program.evaluation_key(seed),
     )
     pairs = zip(measures, sets, strict=True)
-    return [
-        x for measure, rows in pairs if measure for x in measure(point, in_fold(rows, fold), key)
-    ]
+    return program.in_order([m(point, in_fold(rows, fold), key) for m, rows in pairs if m])

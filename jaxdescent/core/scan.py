@@ -31,7 +31,7 @@ def alone(function: Callable[..., Any]) -> Callable[..., Any]:
 class Log(NamedTuple):
     """A stretch of history. Every array has a leading axis of slots."""
 
-    loss: chex.Array  # summed over the slot's steps
+    sums: Leaves  # of the loss and of each aux, over the slot's steps
     scores: Leaves
     params: Leaves
     status: Any = None  # one slot: at the end of the chunk
@@ -76,7 +76,7 @@ def empty_log(shared: TileInputs, lane: Lane, form: ChunkShape) -> Log:
     scores = (program.on_validation or program.on_data).traced.outputs
     tile, dtype = lane.status.shape, scores[0].dtype
     return Log(
-        jnp.zeros((form.slots, *tile), dtype),
+        [jnp.zeros((form.slots, *tile), dtype) for _ in program.gradient.outputs[2:]],
         [jnp.zeros((form.evaluation_slots, *tile), dtype) for _ in scores if form.evaluation_slots],
         [jnp.zeros((form.slots, *p.shape), p.dtype) for p in lane.now.params if form.record_params],
     )
@@ -92,27 +92,32 @@ def run_segment(
 
     def draw(seed: chex.Array, number: chex.Numeric) -> tuple[Any, Any]:
         """The rows and the key of a step."""
-        clock = form.own_clock
-        own, place = (clock.ticks(seed, number, 1), 0) if clock else (ticks, number - ticks.first)
-        return _at(own.rows, place), _at(own.key, place)
+        own = form.own_clock.ticks(seed, number, 1) if form.own_clock else None
+        rows, key = (
+            _at(getattr(ticks, name), number - ticks.first)
+            if getattr(own, name, None) is None
+            else _at(getattr(own, name), 0)
+            for name in ("rows", "key")
+        )
+        return rows, key
 
     def step(
         number: chex.Numeric, carry: tuple[Lane, Any], size: int | None, batch: Any = None
     ) -> Any:
-        def inputs(seed: chex.Array, fold: chex.Array | None) -> tuple[Any, Any, bool]:
+        def inputs(seed: chex.Array, fold: chex.Array | None) -> tuple[Any, Any]:
             rows, key = draw(seed, number)
             own: Any = in_fold(data, fold)
-            return own if rows is None else batch or batch_of(own, rows[:size]), key, rows is None
+            return own if rows is None else batch or batch_of(own, rows[:size]), key
 
         def of_one(lane: Lane) -> tuple[Lane, Any]:
-            batch, key, whole = common or inputs(*lane.origin)
-            return lanes.step(program, lane, batch, factor, key, number, whole)
+            batch, key = common or inputs(*lane.origin)
+            return lanes.step(program, lane, batch, factor, key, number)
 
         # Outside the lift, so that it is gathered once for all the lanes.
         common = None if form.own_clock or isinstance(data, Subsets) else inputs(*carry[0].origin)
         factor = _at(ticks.factor, number - ticks.first)
-        lane, value = lift(of_one)(carry[0])
-        return lane, carry[1] + value
+        lane, figures = lift(of_one)(carry[0])
+        return lane, jax.tree.map(jnp.add, carry[1], figures)
 
     def fetch(rows: chex.Array) -> Leaves:
         return batch_of(in_fold(data, lane.origin[1]), rows)  # type: ignore[arg-type]
@@ -122,7 +127,7 @@ def run_segment(
         fetched = fetch(rows), draw(lane.origin[0], number + 2)[0]
         return step(number, carry[0], None, batch), fetched
 
-    carry = lane, jnp.zeros(log.loss.shape[1:], log.loss.dtype)
+    carry = lane, [jnp.zeros(sums.shape[1:], sums.dtype) for sums in log.sums]
     if form.prefetch:
         first, second = (draw(lane.origin[0], segment.begin + n)[0] for n in (0, 1))
         ahead = fetch(first), second
@@ -131,9 +136,10 @@ def run_segment(
         carry = repeat("full", segment.full, lambda i, c: step(segment.begin + i, c, None), carry)
     if form.tail:
         carry = repeat("tail", segment.tail, lambda _, c: step(end - 1, c, form.tail), carry)
-    lane, total = carry
-    lane = lanes.stop(lane, ~jnp.isfinite(total), Status.DIVERGED)
-    log = log._replace(loss=_put(log.loss, _at(log.loss, segment.slot) + total, segment.slot))
+    lane, totals = carry
+    lane = lanes.stop(lane, ~jnp.isfinite(totals[0]), Status.DIVERGED)
+    sums = zip(log.sums, totals, strict=True)
+    log = log._replace(sums=[_put(x, _at(x, segment.slot) + new, segment.slot) for x, new in sums])
     if form.record_params:
         params = lift(lambda lane: lanes.evaluation_point(program, lane).params)(lane)
         path = [_put(old, new, segment.slot) for old, new in zip(log.params, params, strict=True)]

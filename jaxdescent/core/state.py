@@ -18,9 +18,11 @@ class Status(IntEnum):
     STALLED = 3
     DIVERGED = 4
     PRUNED = 5
+    FAILED = 6
 
 
 RUNNING = int(Status.INTERRUPTED)
+BROKEN = Status.DIVERGED, Status.FAILED
 STATUS_NAMES = np.array([status.name.lower() for status in Status])
 
 
@@ -33,7 +35,7 @@ class Ranking(NamedTuple):
     def of(self, scores: np.ndarray, status: np.ndarray) -> np.ndarray:
         """Each lane's merit, lower being better; infinite if the lane cannot win."""
         merit = self.sign * scores[..., self.column].astype(np.float64)
-        lost = np.isin(status, (Status.DIVERGED, Status.PRUNED)) | np.isnan(merit)
+        lost = np.isin(status, (*BROKEN, Status.PRUNED)) | np.isnan(merit)
         return np.where(lost, np.inf, merit)
 
 
@@ -41,7 +43,7 @@ class Point(NamedTuple):
     """All that the loss needs from a lane."""
 
     params: Leaves
-    state: Leaves
+    state: Leaves  # and last, if a loss or metric asks for it, the count of steps
     hyper: Leaves  # the rate, then each traced grid axis
 
 
@@ -57,17 +59,23 @@ class Lane(NamedTuple):
     status: chex.Array
     steps: chex.Numeric
     best: Any  # with patience: the best score so far, lower being better
-    waits: Any  # with patience: evaluations since it improved
+    waits: Any  # with patience: evaluations since it improved, until it stops
     origin: Origin
 
 
-def first_lane(start: Point, opt_state: Leaves, best: chex.Array | None, origin: Origin) -> Lane:
-    """A lane before its first step. Arrays may have a leading axis of lanes."""
+def first_lane(
+    start: Point,
+    opt_state: Leaves,
+    best: chex.Array | None,
+    origin: Origin,
+    feasible: Point | None = None,
+) -> Lane:
+    """A lane before its first step, with its start as projected. It may have an axis of lanes."""
     shape = start.hyper[0].shape
     return Lane(
         now=start,
         opt_state=opt_state,
-        kept=(start.params, start.state),
+        kept=(feasible or start)[:2],
         status=np.full(shape, RUNNING, np.int32),
         steps=np.zeros(shape, np.int32),
         best=best,

@@ -1,10 +1,14 @@
 """When things happen in a run: the budget, cut into segments of uninterrupted steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import chex
 import numpy as np
+
+from jaxdescent.core.state import Status
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class Batching:
     @property
     def steps_per_epoch(self) -> int:
         return 1 if self.size is None else self.rows // self.size + bool(self.tail)
+
+
+NO_ROWS = Batching(0, None, False, False)
 
 
 class Segments(NamedTuple):
@@ -72,6 +79,7 @@ class Timeline:
     evaluate_every: int
     evaluation_stride: int
     rungs: tuple[int, ...] = ()  # where a sweep prunes
+    report_every: int = 0  # to the caller's callback
 
     def _periods(self) -> list[int]:
         epoch = self.batching.steps_per_epoch if self.batching.tail else 0
@@ -80,6 +88,7 @@ class Timeline:
             self.snapshot_every,
             self.check_every,
             self.evaluate_every,
+            self.report_every,
             epoch,
         } - {0}
         return [p for p in periods if not any(p != q and p % q == 0 for q in periods)]
@@ -88,20 +97,32 @@ class Timeline:
         """An upper bound on the segments in any stretch of this many steps."""
         return min(steps, sum(steps // period + 1 for period in self._periods()) + 1)
 
-    def segments(self, start: int, stop: int) -> Segments:
+    def segments(self, start: int, stop: int, short: Sequence[int] = ()) -> Segments:
+        """`short` has the steps at which a loader's short batches end."""
         cuts = [np.arange((start // p + 1) * p, stop, p) for p in self._periods()]
-        end = np.unique(np.concatenate([*cuts, [stop]]))
+        end = np.unique(np.concatenate([*cuts, [*short, stop]]))
         begin = np.concatenate([[start], end[:-1]])
 
         def due(period: int) -> np.ndarray:
             return (end % period == 0) | (end == self.steps) if period else np.zeros_like(end, bool)
 
         tail = (end % self.batching.steps_per_epoch == 0) & bool(self.batching.tail)
+        tail[np.searchsorted(end, short)] = True
         check, evaluation = due(self.check_every), due(self.evaluate_every)
-        snapshot = due(self.snapshot_every) | check | evaluation | np.isin(end, self.rungs)
+        snapshot = due(self.snapshot_every) | due(self.report_every) | check | evaluation
+        snapshot |= np.isin(end, self.rungs) if self.rungs else False
         slots = begin // self.stride, begin // max(1, self.evaluation_stride)
         columns = (begin, end - begin - tail, tail, snapshot, check, evaluation, *slots)
         return Segments(*(column.astype(np.int32) for column in columns))
+
+    def best_step(self, xp: ModuleType, status: Any, steps: Any, waits: Any) -> Any:
+        """That of the params that a lane keeps. `waits` is None without patience."""
+        if waits is None:
+            return steps
+        every = self.evaluate_every
+        evaluations = xp.where(steps == self.steps, ceil_div(self.steps, every), steps // every)
+        best = xp.minimum((evaluations - waits) * every, steps)
+        return xp.where(status == Status.CONVERGED, steps, best)
 
     @property
     def history_steps(self) -> np.ndarray:

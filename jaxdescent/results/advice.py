@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from jaxdescent.core.state import Status
+from jaxdescent.core.state import BROKEN, Status
 from jaxdescent.results.influence import Influence
 from jaxdescent.results.noise import negligible
 from jaxdescent.results.reading import Reading
@@ -22,6 +22,8 @@ def without_a_winner(sweep: SweepRecord) -> str:
     status = sweep.codes
     if (status == Status.INTERRUPTED).any():
         return "It was interrupted before any setting had finished."
+    if (status == Status.FAILED).all() and not np.isfinite(sweep.start_scores[..., 0]).any():
+        return "It raises even at the start, whatever the rate."
     if not np.isfinite(sweep.start_scores[..., 0]).any():
         return (
             "The loss is not finite even at the start, whatever the rate: look for labels out of "
@@ -29,14 +31,13 @@ def without_a_winner(sweep: SweepRecord) -> str:
         )
     if sweep.fault:
         return sentence(sweep.fault)
-    if (status == Status.DIVERGED).any(axis=-1).all():
+    if np.isin(status, BROKEN).any(axis=-1).all():
         lowest = sweep.learning_rates.min()
+        fate = " or ".join(code.name.lower() for code in BROKEN if code in status)
         if lowest > 1e-9:
-            return (
-                f"Every rate diverged. Try smaller rates, below {_ceiling(sweep)}, or use jd.tune."
-            )
+            return f"Every rate {fate}. Try smaller rates, below {_ceiling(sweep)}, or use jd.tune."
         return (
-            f"Every rate diverged, even {lowest:.3g}. Scale the data and the loss to about 1, and "
+            f"Every rate {fate}, even {lowest:.3g}. Scale the data and the loss to about 1, and "
             "check that the loss and the optimizer stay finite near the start."
         )
     if (status == Status.PRUNED).any():

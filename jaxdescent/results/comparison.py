@@ -70,7 +70,9 @@ class Comparison(ComparisonRecord, Tabular):
                     f"{s.variant}: {verdict.advice if verdict.best_rate is None else 'not scored.'}"
                 )
             elif not math.isfinite(s.score):
-                notes.append(f"{s.variant}: its best rate diverged on a fresh seed.")
+                errors = filter(None, self.finals[s.variant].error.flat)
+                fate = next((f"raised {error}" for error in errors), "diverged.")
+                notes.append(f"{s.variant}: on a fresh seed, its best rate {fate}")
         for name in dict.fromkeys(n for sweep in self.sweeps.values() for n in sweep.unranked):
             notes.append(
                 f"{name} changes the loss itself, so each variant ran at the value with the lowest "

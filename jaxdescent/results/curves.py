@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdescent.core.state import Status
+from jaxdescent.core.state import BROKEN, Status
 from jaxdescent.results.noise import rounding
 from jaxdescent.results.record import Part
 from jaxdescent.results.runs import SweepRecord
@@ -104,7 +104,7 @@ class Curves:
         if self.held_out is not None:
             fall = self.starts[..., 1] - self.scores[..., 1]
             change = np.where((change > 0) & (fall > change), -fall, change)
-        change = np.where(self.status == Status.DIVERGED, np.inf, change)
+        change = np.where(np.isin(self.status, BROKEN), np.inf, change)
         return np.sign(np.median(change, axis=1))
 
     def overfits(self, best: int) -> np.ndarray:

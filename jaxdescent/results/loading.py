@@ -22,12 +22,13 @@ from jaxdescent.results.run import Run
 from jaxdescent.results.saving import COMPARED, PART, RUN, SWEEP
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.runtime import archive
+from jaxdescent.runtime.checkpoint import newer_fields
 from jaxdescent.runtime.landscape import Deferred
 from jaxdescent.runtime.progress import Paused, Progress
 from jaxdescent.trace.config import Tree
 from jaxdescent.trace.frameworks import unpack
 from jaxdescent.trace.job import Outcome
-from jaxdescent.trace.objective import given_its_settings
+from jaxdescent.trace.signatures import given_its_settings
 from jaxdescent.trace.start import is_drawn
 
 
@@ -39,14 +40,21 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
             saved
             | {"fault": "", "made_by": None, "opt_state": None, "progress": []}
             | {"test_loss": None, "test_metrics": {}, "fold": None}
+            | {"best_step": None, "error": None, "history": saved["history"] | {"aux": {}}}
             | ({"validation_loss": math.inf} if has_nan else {})
         )
     if saved["kind"] == "sweep":
         outcome, seeds = saved["outcome"], len(saved["seeds"])
         outcome["evaluations"] = outcome.pop("reviews")
         outcome["kept_lanes"] = outcome.pop("holders")
+        outcome["aux"], outcome["best_steps"], outcome["errors"] = newer_fields(outcome["losses"])
         saved["legend"]["evaluation_steps"] = saved["legend"].pop("review_steps")
-        part = saved["legend"] | {"outcome": outcome, "model": saved["model"]}
+        part = saved["legend"] | {
+            "outcome": outcome,
+            "model": saved["model"],
+            "aux": {},
+            "has_test": False,
+        }
         part |= {"numbers": np.arange(len(outcome["status"])), "made_by": None, "progress": None}
         saved |= {"trials": {}, "folds": 0, "drifts": False, "parts": [part]}
         if "validation_loss" in saved["legend"]["score_names"]:

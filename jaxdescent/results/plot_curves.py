@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxdescent.core.state import Status
+from jaxdescent.core.state import BROKEN, Status
 from jaxdescent.results.runs import SweepRecord
 from jaxdescent.trace.checks import one_of, whole_number
 
@@ -26,8 +26,8 @@ def smoothed(curves: np.ndarray, window: int) -> np.ndarray:
 def _course(sweep: SweepRecord, lanes: np.ndarray, score: str) -> tuple[np.ndarray, np.ndarray]:
     """On the steps of its longest run."""
     history = sweep.history_at(lanes)
-    if score == "loss":
-        steps, values = history.step, history.loss
+    if score == "loss" or (score in history.aux and not history.evaluation_step.size):
+        steps, values = history.step, history.loss if score == "loss" else history.aux[score]
     else:
         starts = sweep.start_scores.reshape(-1, sweep.start_scores.shape[-1])[lanes]
         later = history.validation_loss if score == "validation_loss" else history.metrics[score]
@@ -68,7 +68,7 @@ def draw_course(
             smoothed(values, window).reshape(len(sweep.seeds), -1, len(steps)), axis=1
         )
         mean, low, high = (f(by_seed, axis=0) for f in (np.nanmean, np.nanmin, np.nanmax))
-    has_diverged = (sweep.codes.ravel()[lanes] == Status.DIVERGED).any()
+    has_diverged = np.isin(sweep.codes.ravel()[lanes], BROKEN).any()
     (line,) = ax.plot(steps, mean, ":" if has_diverged else "-", **style)
     if band and len(by_seed) > 1:
         ax.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, lw=0)

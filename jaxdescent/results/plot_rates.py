@@ -84,7 +84,7 @@ def draw_line(
         lw=bool(sweep.trials),
     )
     height = 1.01 - 0.03 * sum(line.get_marker() != "*" for line in ax.lines)  # a row for each line
-    for code, marker in ((Status.DIVERGED, "x"), (Status.PRUNED, "|")):
+    for code, marker in ((Status.DIVERGED, "x"), (Status.FAILED, "+"), (Status.PRUNED, "|")):
         if len(lost := rates[(status == code).any(axis=1)]):
             name, top = code.name.lower() if marks else None, np.full(len(lost), height)
             ax.scatter(

@@ -12,7 +12,7 @@ from jaxdescent.results.record import RunRecord, Surface
 
 
 def draw_curve(ax: Axes, run: RunRecord, label: str | None, colour: Any = None) -> Any:
-    style = ":" if run.status == "diverged" else "-"
+    style = ":" if run.status in ("diverged", "failed") else "-"
     (line,) = ax.plot(run.history.step, run.history.loss, style, color=colour, label=literal(label))
     ax.set(xlabel="step", ylabel="loss")
     scale_y(ax)

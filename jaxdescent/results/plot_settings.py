@@ -44,7 +44,7 @@ def _near_the_best(values: np.ndarray, sign: int) -> tuple[FuncNorm, list[float]
 
 
 def _lost(sweep: SweepRecord, rows: np.ndarray) -> str:
-    words = ("diverged", "pruned", "interrupted")
+    words = ("diverged", "failed", "pruned", "interrupted")
     return " or ".join(word for word in words if word in sweep.status[rows]) or "not finite"
 
 

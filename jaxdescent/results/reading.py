@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxdescent.core.state import Status
+from jaxdescent.core.state import BROKEN, Status
 from jaxdescent.results.curves import Curves
 from jaxdescent.results.noise import half_width, negligible, rounding, steadiest
 from jaxdescent.results.runs import SweepRecord
@@ -109,4 +109,4 @@ class Reading:
         # Collapsed: some seed of the next rate up gave back over half of the gain.
         worst = self.confirmed.get(above[0], self.merit[above[0]]).max()
         collapsed = np.isfinite(worst) and worst > self.samples.max() + self.gain / 2
-        return bool(collapsed or (self.curves.status[above[0]] == Status.DIVERGED).any())
+        return bool(collapsed or np.isin(self.curves.status[above[0]], BROKEN).any())

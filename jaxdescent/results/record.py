@@ -40,6 +40,8 @@ class Part(NamedTuple):
     outcome: Outcome
     numbers: np.ndarray  # of its runs, among those of a sweep
     progress: Progress | None  # for `resume`
+    aux: dict[str, int]  # for each aux of training, the score that has it on the data, or -1
+    has_test: bool
     surface: Surface | None = None
 
     def evaluated(self, scores: chex.Array) -> dict[str, Any]:
@@ -51,7 +53,7 @@ class Part(NamedTuple):
         """Final scores, as the fields of a `Run`."""
         count = len(self.score_names)
         named, test = self.evaluated(scores[..., :count]), scores[..., count:]
-        metrics, has_test = metrics_among(named), test.shape[-1] > 0
+        metrics, has_test = metrics_among(named), self.has_test
         return {
             "loss": named["loss"],
             "validation_loss": named.get("validation_loss"),
@@ -62,6 +64,12 @@ class Part(NamedTuple):
 
     def mean_losses(self, sums: Any) -> Any:
         return sums / np.diff(self.history_steps, prepend=0).astype(sums.dtype)
+
+    def training_means(self, name: str) -> Any:
+        """For each run and slot: of this aux, or if there is none of that name, of the loss."""
+        if name == "loss" or name not in self.aux:
+            return self.mean_losses(self.outcome.losses)
+        return self.mean_losses(self.outcome.aux[..., list(self.aux).index(name)])
 
 
 def on_test_rows(result: Any) -> dict[str, Any]:
@@ -79,7 +87,8 @@ class History(NamedTuple):
 
     `loss[i]` is the mean training loss of the steps from `step[i]` up to `step[i + 1]`, and
     `params` holds the params at each `step`, if they were recorded. The last entry of both is the
-    run's result. `validation_loss` and `metrics` were taken at `evaluation_step`.
+    run's result. `validation_loss` and `metrics` were taken at `evaluation_step`. Each entry of
+    `aux` is as `loss` is.
 
     In a sweep's, every array has the sweep's axes in front. After a run's last entry, its steps
     stand still and its figures are NaN.
@@ -91,6 +100,7 @@ class History(NamedTuple):
     evaluation_step: chex.Array
     validation_loss: Any
     metrics: dict[str, Any]
+    aux: dict[str, Any]
 
 
 @jax.tree_util.register_dataclass
@@ -124,6 +134,7 @@ class RunRecord:
     test_metrics: dict[str, Any]
     status: Any
     steps: Any
+    best_step: Any  # that of `params`; None where format version 1 did not record it
     learning_rate: Any  # None if the optimizer came built
     history: History
     settings: dict[str, Any]  # its other values: from `settings`, a grid or a table of trials
@@ -134,6 +145,7 @@ class RunRecord:
     made_by: Recipe | None
     surface: Surface | None  # for plots
     fold: int | None = None
+    error: str | None = None  # what a run that failed had raised
     fault: str = ""  # why no rate would have helped
     progress: tuple[Progress, ...] = ()  # for `resume`. No part of the pytree, so JAX drops it
 

@@ -14,18 +14,24 @@ from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import Status
 from jaxdescent.results import saving
 from jaxdescent.results.export import Tabular
-from jaxdescent.results.histories import history_from, history_of
+from jaxdescent.results.histories import history_from, history_of, trained
 from jaxdescent.results.record import Part, RunRecord, StatusCode, on_test_rows, to_device
 from jaxdescent.results.tables import Table, sentence
+from jaxdescent.runtime.failures import as_message
 from jaxdescent.runtime.progress import Progress
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run(RunRecord, Tabular):
-    """`loss` is the objective over all the data at `params`, and infinite if the run diverged."""
+    """`loss` is the objective over all the data at `params`, and infinite if it broke down."""
 
     def _table(self) -> Table:
-        facts = {"status": self.status, "steps": self.steps, "learning_rate": self.learning_rate}
+        is_earlier = isinstance(self.best_step, int) and self.best_step != self.steps
+        facts = {"status": self.status, "steps": self.steps}
+        facts |= {
+            "best_step": self.best_step if is_earlier else None,
+            "learning_rate": self.learning_rate,
+        }
         scores = {"loss": self.loss, "validation_loss": self.validation_loss}
         shown = {
             k: v
@@ -33,7 +39,9 @@ class Run(RunRecord, Tabular):
             if v is not None
         }
         notes = []
-        if self.fault:
+        if self.error:
+            notes = [f"The run raised {self.error}"]
+        elif self.fault:
             notes = [sentence(self.fault)]
         elif isinstance(self.status, str) and self.status == "diverged":
             notes = ["The run diverged. Try a smaller learning rate, or let jd.tune find one."]
@@ -44,12 +52,14 @@ class Run(RunRecord, Tabular):
         import pandas as pd
 
         history = self.history
-        losses = pd.DataFrame({"step": history.step, "loss": history.loss})
+        aux = {f"training_{name}": means for name, means in history.aux.items()}
+        losses = pd.DataFrame({"loss": history.loss} | aux, index=history.step)
         held_out = (
             {} if history.validation_loss is None else {"validation_loss": history.validation_loss}
         )
         scores = pd.DataFrame(held_out | history.metrics, index=history.evaluation_step)
-        return losses.set_index("step").join(scores, how="outer").reset_index(names="step")
+        scores = scores.rename(columns=lambda name: name + "_metric" * (name in ("step", *losses)))
+        return losses.join(scores, how="outer").reset_index(names="step")
 
     def plot(
         self, kind: str = "curves", *, ax: Any = None, label: str | None = None, f: Any = None
@@ -64,7 +74,7 @@ class Run(RunRecord, Tabular):
         saving.save(saving.described_run(self), path)
 
 
-_STATIC = ["seed", "fold", "engine", "engine_reason", "made_by", "surface", "fault"]
+_STATIC = ["seed", "fold", "engine", "engine_reason", "made_by", "surface", "error", "fault"]
 _ARRAYS = [field.name for field in fields(Run) if field.name not in (*_STATIC, "progress")]
 jax.tree_util.register_dataclass(Run, _ARRAYS, _STATIC, drop_fields=["progress"])
 
@@ -106,6 +116,8 @@ def run_of(
         },
         status=Status(outcome.status[lane]).name.lower(),
         steps=int(outcome.steps[lane]),
+        best_step=None if outcome.best_steps[lane] < 0 else int(outcome.best_steps[lane]),
+        error=as_message(outcome.errors[lane]),
         learning_rate=None if rate is None else float(rate),
         history=history_of(part, lane, kept),
         settings=settings,
@@ -124,9 +136,15 @@ def _on_device(layout: Layout, params: Any, state: Any) -> Any:
 def traced_run(part: Part, rate: chex.Numeric | None, opt_state: Any) -> Run:
     """Under a transformation shapes are fixed, so the history is NaN after the run has stopped."""
     outcome, step = part.outcome, np.append(0, part.history_steps)
-    losses = jnp.append(part.mean_losses(outcome.losses), jnp.nan)
-    losses = jnp.where(np.append(step[1:], step[-1] + 1) <= outcome.steps, losses, jnp.nan)
-    losses = jnp.where(step == outcome.steps, outcome.scores[0], losses)
+
+    def course(sums: Any, column: int) -> jax.Array:
+        means = jnp.append(part.mean_losses(sums), jnp.nan)
+        means = jnp.where(np.append(step[1:], step[-1] + 1) <= outcome.steps, means, jnp.nan)
+        return jnp.where(
+            step == outcome.steps, jnp.nan if column < 0 else outcome.scores[column], means
+        )
+
+    means = [course(*each) for each in trained(part)]
     evaluations = jnp.where(
         (part.evaluation_steps <= outcome.steps)[:, None], outcome.evaluations, jnp.nan
     )
@@ -137,8 +155,9 @@ def traced_run(part: Part, rate: chex.Numeric | None, opt_state: Any) -> Run:
         **part.results(outcome.scores),
         status=StatusCode(outcome.status),
         steps=outcome.steps,
+        best_step=outcome.best_steps,
         learning_rate=rate,
-        history=history_from(part, (step, part.evaluation_steps), losses, path, evaluations),
+        history=history_from(part, (step, part.evaluation_steps), means, path, evaluations),
         settings={},
         opt_state=opt_state,
         seed=None,

@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdescent.core.state import STATUS_NAMES, Ranking
+from jaxdescent.core.state import STATUS_NAMES, Ranking, Status
 from jaxdescent.results.histories import courses, history_from, paths
 from jaxdescent.results.noise import Confirmation
 from jaxdescent.results.record import History, Part, Recipe
 from jaxdescent.results.run import Run, run_of
+from jaxdescent.runtime.failures import as_message
 from jaxdescent.runtime.landscape import Deferred
 from jaxdescent.runtime.progress import Progress
 
@@ -101,6 +102,19 @@ class SweepRecord:
         return self._by_run("steps")
 
     @cached_property
+    def best_step(self) -> np.ndarray:
+        """That of each run's params; -1 where format version 1 did not record it."""
+        return self._by_run("best_steps")
+
+    @cached_property
+    def error(self) -> np.ndarray:
+        """What each run that failed had raised; None for the others."""
+        errors, failed = np.full(self.shape, None), self.codes == Status.FAILED
+        for lane in self.lanes[failed]:
+            errors.flat[lane] = as_message(self.part_of(lane).outcome.errors[self.places[1, lane]])
+        return errors
+
+    @cached_property
     def final_scores(self) -> np.ndarray:
         return self._by_run("scores")
 
@@ -162,8 +176,8 @@ class SweepRecord:
 
     def history_at(self, lanes: np.ndarray) -> History:
         """With the axes of `lanes` in front, and no params."""
-        step, loss, evaluation_step, evaluations = self.gathered(lanes, courses)
-        return history_from(self.parts[0], (step, evaluation_step), loss, None, evaluations)
+        step, means, evaluation_step, evaluations = self.gathered(lanes, courses)
+        return history_from(self.parts[0], (step, evaluation_step), means, None, evaluations)
 
     @cached_property
     def history(self) -> History:

@@ -20,6 +20,8 @@ RUN = [
     "fold",
     "status",
     "steps",
+    "best_step",
+    "error",
     "learning_rate",
     "settings",
     "opt_state",
@@ -45,8 +47,8 @@ SWEEP = [
     "trials",
 ]
 COMPARED = ["sweeps", "scans", "finals"]
-_HISTORY = ["step", "loss", "evaluation_step", "validation_loss", "metrics"]
-PART = ["score_names", "history_steps", "evaluation_steps", "numbers"]
+_HISTORY = ["step", "loss", "evaluation_step", "validation_loss", "metrics", "aux"]
+PART = ["score_names", "history_steps", "evaluation_steps", "numbers", "aux", "has_test"]
 
 
 def _fields(source: Any, names: list[str]) -> dict[str, Any]:

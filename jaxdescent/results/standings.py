@@ -51,8 +51,8 @@ def curve(final: Sweep) -> tuple[np.ndarray, np.ndarray]:
     part, column = final.parts[0], final.ranking.column
     outcome = part.outcome
     steps, later = part.evaluation_steps, part.evaluated(outcome.evaluations).get(final.select)
-    if later is None:  # the evaluations were on held-out rows
-        steps, later = part.history_steps, part.mean_losses(outcome.losses)
+    if later is None or not len(steps):  # any evaluations were on held-out rows
+        steps, later = part.history_steps, part.training_means(final.select)
     later = np.where(steps <= outcome.steps[:, None], later, outcome.scores[:, [column]])
     curves = np.concatenate([outcome.start_scores[:, [column]], later], axis=1)
     return np.append(0, steps), curves.reshape(len(final.seeds), -1, curves.shape[-1]).mean(axis=1)

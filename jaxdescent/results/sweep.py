@@ -145,6 +145,10 @@ class Sweep(SweepRecord, Tabular):
         results = {"status": self.status, "steps": self.steps, **self.scores, **on_test_rows(self)}
         if "steps" in axes:  # there, it is the budget
             results = {"steps_taken" if name == "steps" else name: x for name, x in results.items()}
+        if (self.best_step != self.steps).any() and self.best_step.min() >= 0:
+            results["best_step"] = self.best_step
+        if (self.codes == Status.FAILED).any():
+            results["error"] = self.error
         columns += [values.reshape(-1) for values in results.values()]
         return pd.DataFrame(dict(enumerate(columns))).set_axis([*axes, *repeats, *results], axis=1)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxdescent.core.state import Status
+from jaxdescent.core.state import BROKEN, Status
 from jaxdescent.results import advice
 from jaxdescent.results.influence import Influence, influences
 from jaxdescent.results.reading import Reading, stretches
@@ -22,7 +22,7 @@ class Verdict:
     flags: frozenset[str]
     best_rate: float | None  # the one to use: never a lone dip, and with `tol` the quickest
     near_best: tuple[float, float] | None  # the rates within seed noise of it; None for one seed
-    diverges_from: float | None  # the lowest rate above the best at which a seed diverged
+    diverges_from: float | None  # the lowest rate above the best at which a seed broke down
     regimes: tuple[str, ...]  # for each rate, in the caller's order
     matters: dict[str, bool | None]  # for each other setting; None if the runs cannot tell
     advice: str
@@ -161,8 +161,19 @@ def _flags(reading: Reading, found: dict[str, Influence]) -> set[str]:
 
 def _mark_stopped(words: np.ndarray, status: np.ndarray) -> None:
     """A setting with a seed that was cut short is named for that, the gravest reason last."""
-    for code in (Status.PRUNED, Status.INTERRUPTED, Status.DIVERGED):
+    for code in (Status.PRUNED, Status.INTERRUPTED, *BROKEN):
         words[(status == code).any(axis=1)] = code.name.lower()
+
+
+def _failures(sweep: SweepRecord) -> list[str]:
+    if not len(lanes := np.flatnonzero(sweep.codes == Status.FAILED)):
+        return []
+    rates = sweep.learning_rates[np.unravel_index(lanes, sweep.shape)[0]]
+    error, count = (
+        sweep.error.flat[lanes[rates.argmin()]],
+        f"{len(lanes)} run{'s' * (len(lanes) > 1)}",
+    )
+    return [f"{count} failed; at rate {rates.min():.3g}, with {error.splitlines()[0]}"]
 
 
 def _judge_trials(sweep: SweepRecord, flags: set[str]) -> Verdict:
@@ -203,7 +214,7 @@ def _judge_trials(sweep: SweepRecord, flags: set[str]) -> Verdict:
         tuple(words),
         matters,
         steps,
-        tuple(findings),
+        (*findings, *_failures(sweep)),
         limit,
         None,
     )
@@ -213,7 +224,7 @@ def judge(sweep: SweepRecord) -> Verdict:
     order = np.argsort(sweep.learning_rates, kind="stable")
     rates = sweep.learning_rates[order]
     status = sweep.along_rates(sweep.codes)
-    failing = rates[(status == Status.DIVERGED).any(axis=1)]
+    failing = rates[np.isin(status, BROKEN).any(axis=1)]
     flags = {"training_loss"} if sweep.has_data and sweep.validation_loss is None else set()
     if sweep.trials:
         return _judge_trials(sweep, flags)
@@ -239,7 +250,8 @@ def judge(sweep: SweepRecord) -> Verdict:
         # One that was pruned might have diverged later.
         is_hidden = (rates > best_rate) & (status == Status.PRUNED).any(axis=1)
         if len(failing) and not (rates[is_hidden] < failing[0]).any():
-            findings.append(f"Divergence begins at {failing[0]:.3g}.")
+            if Status.DIVERGED in status[rates == failing[0]]:
+                findings.append(f"Divergence begins at {failing[0]:.3g}.")
             least = max(0.9 * best_rate, rates[rates < failing[0]].max(initial=0) / 2)
             explained = (least, float(failing[0])) if sweep.is_plain_descent else None
     above = failing[failing > (-1 if best_rate is None else best_rate)]
@@ -251,7 +263,7 @@ def judge(sweep: SweepRecord) -> Verdict:
         tuple(words[np.argsort(order)]),
         {name: influence.matters for name, influence in found.items()},
         next_steps,
-        tuple(findings),
+        (*findings, *_failures(sweep)),
         sweep.stability_limit,
         explained,
     )

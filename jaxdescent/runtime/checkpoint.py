@@ -34,6 +34,16 @@ def calls_in(folder: Path, name: str = ".*") -> dict[Path, dict[str, Any]]:
     return {file: c for file, c in contents.items() if c.get("kind") == "checkpoint"}
 
 
+def newer_fields(losses: np.ndarray) -> list[np.ndarray]:
+    """The `aux`, `best_steps` and `errors` of an outcome of format version 1."""
+    lanes = len(losses)
+    return [
+        losses[..., None][..., :0],
+        np.full(lanes, -1, np.int32),
+        np.zeros((lanes, 0), np.uint8),
+    ]
+
+
 def read_progress(path: Path) -> Progress:
     version, call, arrays = archive.read(path)
     if call["kind"] != "checkpoint":
@@ -44,10 +54,10 @@ def read_progress(path: Path) -> Progress:
     if version == 1:
         call["version_1"] = call.pop("identity")
     # The leaves of the path and of what is kept go in one list until a job gives them a structure.
-    status, taken, scores, start_scores, losses, evaluations, *rest = by_lane
-    outcome = Outcome(
-        status, taken, scores, start_scores, losses, evaluations, rest, ([], []), kept_lanes
-    )
+    if version == 1:
+        by_lane[6:6] = newer_fields(by_lane[4])
+    count = Outcome._fields.index("path")
+    outcome = Outcome(*by_lane[:count], by_lane[count:], ([], []), kept_lanes)  # type: ignore[call-arg, arg-type]
     return Progress(
         call,
         archive.in_order("hyper", arrays),

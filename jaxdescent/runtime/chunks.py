@@ -1,16 +1,19 @@
 """Prepares what a tile needs for each chunk of steps: its segments, and the clock's ticks."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdescent.core.clock import Clock, Ticks
+from jaxdescent.core.rows import narrow
 from jaxdescent.core.scan import Chunk, ChunkShape
+from jaxdescent.core.state import Leaves
 from jaxdescent.core.timeline import Segments
 from jaxdescent.core.traced import shape_of
+from jaxdescent.runtime.feed import blank_window
 from jaxdescent.runtime.plan import Plan
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.job import Job
@@ -21,7 +24,8 @@ def _power_of_two(least: int) -> int:
 
 
 class Chunks:
-    def __init__(self, job: Job, plan: Plan):
+    def __init__(self, job: Job, plan: Plan, tail: int = 0):
+        """`tail` is the size of a loader's short batches."""
         self.job, self.plan = job, plan
         timeline, capacity = job.timeline, plan.capacity
 
@@ -34,7 +38,7 @@ class Chunks:
 
         evaluations = len(timeline.evaluation_steps)
         self.form = ChunkShape(
-            tail=timeline.batching.tail,
+            tail=tail or timeline.batching.tail,
             checks=bool(timeline.check_every),
             slots=slots(timeline.stride, len(timeline.history_steps)),
             evaluation_slots=slots(timeline.evaluation_stride, evaluations) if evaluations else 0,
@@ -42,21 +46,21 @@ class Chunks:
             own_clock=job.clock.seeded_part if job.mixes_seeds else None,
             prefetch=plan.prefetches,
         )
-        self._rows = _power_of_two(max(min(capacity, 2048), timeline.most_segments(capacity)))
-        self._windowed = job.streams and timeline.batching.size is not None
+        segments = capacity if tail else timeline.most_segments(capacity)
+        self._rows = _power_of_two(max(min(capacity, 2048), segments))
         self._clock = clock = job.clock.common_part if job.mixes_seeds else job.clock
         self._ticks = None
         if clock.batching.size or clock.schedule or clock.has_keys:
             self._ticks = compiled(Clock.ticks, clock, np.uint32(0), np.int32(0), length=capacity)
 
-    def spans(self, start: int, pauses: Iterable[int] = ()) -> Iterator[tuple[int, int]]:
-        """The first step and the end of each chunk from `start` on. Some end at `pauses`."""
-        timeline = self.job.timeline
-        for barrier in sorted({*pauses, *timeline.rungs, timeline.steps}):
-            while start < barrier:
-                stop = min(start + self.plan.chunk_steps, barrier)
-                yield start, stop
-                start = stop
+    def stop_after(self, start: int, pauses: Iterable[int] = ()) -> int:
+        """Where the chunk that begins at `start` ends. Some end at `pauses`."""
+        timeline, length = self.job.timeline, self.plan.chunk_steps
+        # A loader's chunk may have been cut short, which must not move the later ones.
+        ends = [start + length - start % length * bool(self.job.loader)]
+        if period := timeline.report_every:
+            ends.append(start + period - start % period)
+        return min(end for end in (*ends, *pauses, *timeline.rungs, timeline.steps) if end > start)
 
     def _table(self, segments: Segments) -> tuple[Any, Segments]:
         relative = segments._replace(
@@ -70,27 +74,41 @@ class Chunks:
     def shapes(self) -> Chunk:
         """The shapes of every chunk, without waiting for the clock to compile."""
         clock, steps = self._clock, self.plan.capacity
-        size, array = clock.batching.size, jax.ShapeDtypeStruct
+        size, array = (
+            self.job.timeline.batching.size if self.job.has_windows else clock.batching.size,
+            jax.ShapeDtypeStruct,
+        )
         ticks = Ticks(
             array((), np.int32),
             array((steps, size), np.int32) if size else None,
             array((steps,), clock.schedule.outputs.dtype) if clock.schedule else None,
             array((steps, 2), np.uint32) if clock.has_keys else None,
         )
-        window = self.job.data.shapes(steps * size) if size and self._windowed else None
+        window = self.job.data.shapes(steps * size) if size and self.job.has_windows else None
         table = self._table(self.job.timeline.segments(0, 1))
         return shape_of(Chunk(*table, ticks, window, self.form))
 
-    def build(self, group: int, segments: Segments) -> Chunk:
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """Of each step's rows in a window."""
+        shape = self.plan.capacity, self.job.timeline.batching.size or 0
+        return self.plan.engine.share(np.arange(shape[0] * shape[1], dtype=np.int32).reshape(shape))
+
+    def _window(self, group: int, ticks: Ticks) -> Leaves:
+        job = self.job
+        if job.loader is None:
+            return job.rows_of(group % job.fold_count)[0].read(np.asarray(ticks.rows).reshape(-1))
+        window = blank_window(job, self.plan.capacity)  # for a trial, which takes one step
+        for leaf, first in zip(window, job.data.leaves, strict=True):
+            leaf[: len(first)] = first
+        return list(map(narrow, window, job.data.names))
+
+    def build(self, group: int, segments: Segments, window: Leaves | None = None) -> Chunk:
         seed, first = self.job.seeds[group], np.asarray(segments.begin[0])
         if self._ticks is None:
             ticks = Ticks(first, None, None, None)
         else:
             ticks = self._ticks(self._clock, seed, first)
-        chunk = Chunk(*self._table(segments), ticks, None, self.form)
-        if self._windowed:
-            rows = np.asarray(ticks.rows)
-            places = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)
-            window = self.job.rows_of(group % self.job.fold_count)[0].read(rows.reshape(-1))
-            chunk = dataclasses.replace(chunk, ticks=ticks._replace(rows=places), window=window)
-        return self.plan.engine.share(chunk)
+        if self.job.has_windows:
+            window, ticks = window or self._window(group, ticks), ticks._replace(rows=self._places)
+        return self.plan.engine.share(Chunk(*self._table(segments), ticks, window, self.form))

@@ -89,8 +89,8 @@ def _first_step(
     program, data = shared.program, shared.data
     if size:
         data = block_of(data, 0, size, range(len(row_shapes(data))))
-    after, _, value, grads = program.descend(point, program.init(point), data, key, factor)
-    return value, grads, after.params
+    after, _, figures, grads = program.descend(point, program.init(point), data, key, factor)
+    return figures[0], grads, after.params
 
 
 def first_step(job: Job, shared: TileInputs, point: Point) -> tuple[Any, Leaves, Leaves]:
@@ -181,7 +181,7 @@ def lowered_its_loss(outcome: Outcome) -> bool:
 
 def diagnose(job: Job, outcome: Outcome, memory: int) -> str:
     """Why no run lowered the loss, if the first run's start shows it; otherwise nothing."""
-    is_cut_short = (outcome.status == Status.INTERRUPTED).any()
+    is_cut_short = np.isin(outcome.status, (Status.INTERRUPTED, Status.FAILED)).any()
     if lowered_its_loss(outcome) or is_cut_short or not np.isfinite(outcome.start_scores[0, 0]):
         return ""
     shared = job.shared()
@@ -199,5 +199,7 @@ def diagnose(job: Job, outcome: Outcome, memory: int) -> str:
             "the start is already stationary (its gradient is 0): if it is not the minimum, start "
             "elsewhere, and check that the loss is a smooth function of the params"
         )
+    if job.program.project:  # a constraint can hold the params still, or push them uphill
+        return ""
     with np.errstate(all="ignore"):
         return _fault_of_the_optimizer(job, outcome, grads)

@@ -14,6 +14,7 @@ from jaxdescent.core.blocks import block_sizes
 from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Status
 from jaxdescent.core.traced import Traced, array_digest, trace_each
+from jaxdescent.runtime.failures import ERROR_BYTES
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job
@@ -118,7 +119,9 @@ def migrated(job: Job, progress: Progress, call: dict[str, Any]) -> Progress:
     outcome = progress.outcome
     scores = outcome.scores.copy()
     scores[np.outer(outcome.status == Status.DIVERGED, job.are_losses)] = np.inf
-    outcome = outcome._replace(scores=scores)
+    best_steps = outcome.best_steps if job.program.patience else outcome.steps.copy()
+    errors = np.zeros((len(scores), ERROR_BYTES * job.calls_back), np.uint8)
+    outcome = outcome._replace(scores=scores, best_steps=best_steps, errors=errors)
     return progress._replace(call=call, hyper=job.hyper, seeds=job.seeds, outcome=outcome)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxdescent.runtime.ledger import Ledger
-from jaxdescent.runtime.loop import Earlier, run_job
+from jaxdescent.runtime.loop import Earlier, View, run_job
 from jaxdescent.runtime.machine import Machine
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job, Outcome, merge
@@ -24,11 +24,13 @@ def _gather(array: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
     return [part[:count] for part, count in zip(shaped, counts, strict=True)]
 
 
-def run_on_hosts(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Ledger:
+def run_on_hosts(
+    job: Job, config: Config, machine: Machine, earlier: Earlier, view: View
+) -> Ledger:
     """Each host runs its share on its own devices, and every host gets the whole outcome."""
     hosts, settings = jax.process_count(), len(job.hyper[0])
     if hosts == 1 or settings == 1:
-        return run_job(job, config, machine, earlier)
+        return run_job(job, config, machine, earlier, view)
     # With more hosts than settings, the spare ones repeat a share, which is then left out.
     sharers, me = min(hosts, settings), jax.process_index()
     lanes = np.arange(job.lanes).reshape(settings, -1)
@@ -36,10 +38,10 @@ def run_on_hosts(job: Job, config: Config, machine: Machine, earlier: Earlier) -
     hyper = [values[me % sharers :: sharers] for values in job.hyper]
     dropped = None if job.dropped is None else job.dropped[me % sharers :: sharers]
     ledger = run_job(
-        dataclasses.replace(job, hyper=hyper, dropped=dropped), config, machine, earlier
+        dataclasses.replace(job, hyper=hyper, dropped=dropped), config, machine, earlier, view
     )
     own = ledger.outcome
-    facts = np.array([len(own.status), len(own.kept_lanes), ledger.was_interrupted], np.int32)
+    facts = np.array([len(own.status), len(own.kept_lanes), bool(ledger.interruption)], np.int32)
     counts, kept_lanes, interrupted = multihost_utils.process_allgather(facts).T
     gathered = (
         *jax.tree.map(lambda array: tuple(_gather(array, counts)), own[:-2]),
@@ -50,5 +52,7 @@ def run_on_hosts(job: Job, config: Config, machine: Machine, earlier: Earlier) -
     outcomes = [
         Outcome(*structure.unflatten([c[host] for c in columns])) for host in range(sharers)
     ]
-    ledger.outcome, ledger.was_interrupted = merge(outcomes, shares), bool(interrupted.any())
+    ledger.outcome = merge(outcomes, shares)
+    if interrupted.any():
+        ledger.interruption = ledger.interruption or KeyboardInterrupt()
     return ledger

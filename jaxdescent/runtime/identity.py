@@ -14,6 +14,7 @@ from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Point
 from jaxdescent.core.traced import Traced, once_for_each
 from jaxdescent.runtime.diagnosis import first_step
+from jaxdescent.runtime.failures import tried
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
@@ -74,10 +75,12 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
     """As JSON. `identity` has the caller's values, then the code, which their shapes change too."""
     timeline, program, batching = job.timeline, job.program, job.timeline.batching
     values = {
-        "data": _of_rows(job.data),
+        "data": (job.data.shapes(1), batching.steps_per_epoch)
+        if job.loader
+        else _of_rows(job.data),
         "validation": _of_rows(job.validation),
         "batch_size, drop_last or shuffle": (batching.size, batching.drop_last, batching.shuffle),
-        "tol or patience": (program.tol, program.patience),
+        "tol, patience or restore_best": (program.tol, program.patience),
         "select or mode": (job.ranking.column, job.ranking.sign),
         "keep or record_params": (config.keep == "best", job.record_params),
         "eval_every or eval_batch_size": (config.eval_every, config.eval_batch_size),
@@ -91,14 +94,16 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
     values |= {name: value for name, value in optional.items() if value}
     code = {
         "loss": _of_code(program.gradient),
-        "optimizer": _of_code(program.init, program.update),
+        "optimizer or average": _of_code(program.init, program.update),
         "schedule": _of_code(job.clock.schedule, program.schedule),
     }
+    code |= {"projection": _of_code(program.project)} if program.project else {}
     measures = (measure.traced for measure in program.measures)
     parts = values, code, {"metrics": _of_code(*measures)}
     return {
         "identity": [{name: str(value) for name, value in part.items()} for part in parts],
-        "witness": _witness(job) if _calls_back(job) else None,
+        "witness": _witness(job) if job.calls_back and not job.loader else None,
+        "first_batch": _of_rows(job.data) if job.loader else None,
         "key": key,
         "traced": list(job.objective.axes.traced),
         "steps": timeline.steps,
@@ -116,15 +121,12 @@ def differences(earlier: dict[str, Any], call: dict[str, Any], parts: int = 3) -
     return []
 
 
-def _calls_back(job: Job) -> bool:
-    """Whether its programs call out to Python, where no digest can see what they compute."""
-    return any("callback" in name for name in job.program.operation_names)
-
-
 def _witness(job: Job) -> list[float]:
     """Figures of the first step, which any change to a callback in it is likely to move."""
     start = job.first_start
-    value, grads, params = first_step(job, job.shared(), start)
+    if isinstance(step := tried(lambda: first_step(job, job.shared(), start)), str):
+        return [0.0]
+    value, grads, params = step
     moves = [new - old for new, old in zip(params, start.params, strict=True)]
     weights = np.random.default_rng(0)
     sums = (np.abs(x.ravel()) @ weights.uniform(1, 2, x.size) for x in (*grads, *moves))

@@ -1,16 +1,17 @@
 """The host's record of every lane of a job, filled in as the job runs."""
 
+import copy
 from functools import cached_property
 from typing import Any
 
-import chex
 import jax
 import numpy as np
 from tqdm import tqdm
 
 from jaxdescent.core.ending import Stopped
 from jaxdescent.core.scan import Log
-from jaxdescent.core.state import RUNNING, Leaves, Point, Status
+from jaxdescent.core.state import RUNNING, Lane, Leaves, Point, Status
+from jaxdescent.runtime.failures import ERROR_BYTES, as_bytes
 from jaxdescent.runtime.identity import describe, start_digests
 from jaxdescent.runtime.progress import Paused, Progress, together
 from jaxdescent.runtime.sizes import lane_bytes, start_bytes
@@ -22,13 +23,15 @@ def refuse_if_too_large(job: Job, lanes: int, keep: str, limit: int) -> None:
     """Raise, before anything is allocated, if the results would not fit in `limit` bytes."""
     timeline, (scores, evaluated) = job.timeline, job.score_counts
     slots = len(timeline.history_steps)
-    history = job.score_dtype.itemsize * (slots + len(timeline.evaluation_steps) * evaluated)
+    history = job.score_dtype.itemsize * (
+        slots * (1 + len(job.aux)) + len(timeline.evaluation_steps) * evaluated
+    )
     remedies = {
         "pass keep='best'": start_bytes(job) * (keep != "best")
         + lane_bytes(job) * (keep == "state" and lanes > 1),
         "turn off record_params": start_bytes(job) * (slots + 1) * job.record_params,
         "lower history_length": history,
-        "sweep fewer settings at a time": 64 + 16 * scores,
+        "sweep fewer settings at a time": 64 + 16 * scores + ERROR_BYTES * job.calls_back,
     }
     needed = lanes * sum(remedies.values())
     if needed > limit:
@@ -37,6 +40,11 @@ def refuse_if_too_large(job: Job, lanes: int, keep: str, limit: int) -> None:
             f"the results of {lanes:,} runs would take {size}, but the budget is {budget}; "
             f"{max(remedies, key=remedies.__getitem__)}, or raise `memory`"
         )
+
+
+def results_of(lane: Lane) -> Lane:
+    """Without its large parts that no result holds."""
+    return lane._replace(now=None, opt_state=[])  # type: ignore[arg-type]
 
 
 class Ledger:
@@ -53,7 +61,9 @@ class Ledger:
         slots = len(timeline.history_steps)
         everyone = np.arange(lanes)
         self.seconds = 0.0  # spent on steps
-        self.engine, self.engine_reason, self.was_interrupted = "", "", False
+        self.engine, self.engine_reason = "", ""
+        self.interruption: KeyboardInterrupt | None = None
+        self.is_replay = True  # whether a loader begins as it did for the work that is resumed
         self.done = np.zeros(lanes, bool)
         self.outcome = Outcome(
             status=np.full(lanes, RUNNING, np.int32),
@@ -62,6 +72,9 @@ class Ledger:
             start_scores=np.full((lanes, scores), np.nan, dtype),
             losses=np.zeros((lanes, slots), dtype),
             evaluations=np.full((lanes, len(timeline.evaluation_steps), evaluated), np.nan, dtype),
+            aux=np.zeros((lanes, slots, len(job.aux)), dtype),
+            best_steps=np.zeros(lanes, np.int32),
+            errors=np.zeros((lanes, ERROR_BYTES * job.calls_back), np.uint8),
             path=[
                 np.repeat(start[:, None], slots + 1, axis=1)
                 for start in (job.start_of(everyone).params if job.record_params else [])
@@ -80,6 +93,14 @@ class Ledger:
     @cached_property
     def _starts(self) -> np.ndarray:
         return start_digests(self.job)
+
+    def copy(self, *running: Paused) -> "Ledger":
+        """As it stands, for a result that later steps must not change."""
+        other = copy.copy(self)
+        other.call, other._starts = self.call, self._starts  # worked out once for all the copies
+        other.outcome, other.done = jax.tree.map(np.copy, (self.outcome, self.done))
+        other._paused = [*self._paused, *running]
+        return other
 
     def pause(self, paused: Paused) -> None:
         self._paused.append(paused)
@@ -134,7 +155,7 @@ class Ledger:
             self._hold(np.union1d(self.outcome.kept_lanes, lanes))
 
     def stopped(self, lanes: np.ndarray) -> Stopped:
-        start, outcome = self.job.start_of(lanes), self.outcome
+        start, outcome = self.job.feasible_start_of(lanes), self.outcome
         end, origin = Point(*self.kept(lanes), start.hyper), self.job.origin_of(lanes)
         is_run = len(lanes) and (np.diff(lanes) == 1).all()  # then the history need not be copied
         losses = outcome.losses[slice(lanes[0], lanes[-1] + 1) if is_run else lanes]
@@ -157,7 +178,10 @@ class Ledger:
         """Enter `rows` of a tile's log, which are these `lanes`, for a chunk of `segments`."""
         first, last = segments.slot[[0, -1]]
         count = last + 1 - first
-        self.outcome.losses[lanes, first : last + 1] += log.loss[rows, :count]
+        totals = self.outcome.losses, *np.moveaxis(self.outcome.aux, -1, 0)
+        for total, sums in zip(totals, log.sums, strict=True):
+            with np.errstate(all="ignore"):
+                total[lanes, first : last + 1] += sums[rows, :count]
         for path, params in zip(self.outcome.path, log.params, strict=True):
             path[lanes, first + 1 : last + 2] = params[rows, :count]
         evaluated = np.unique(segments.evaluation_slot[segments.evaluation == 1])
@@ -165,10 +189,16 @@ class Ledger:
             entries = scores[rows[:, None], evaluated - segments.evaluation_slot[0]]
             self.outcome.evaluations[lanes[:, None], evaluated, column] = entries
 
-    def write_result(
-        self, lanes: np.ndarray, status: chex.Array, steps: chex.Numeric, kept: Any
-    ) -> None:
-        self.outcome.status[lanes], self.outcome.steps[lanes] = status, steps
+    def write_failure(self, lane: int, message: str) -> None:
+        self.outcome.status[lane], self.outcome.errors[lane] = Status.FAILED, as_bytes(message)
+
+    def write_result(self, lanes: np.ndarray, state: Lane) -> None:
+        """It reads only what `results_of` has left of the state."""
+        outcome, kept = self.outcome, state.kept
+        outcome.status[lanes], outcome.steps[lanes] = state.status, state.steps
+        outcome.best_steps[lanes] = self.job.timeline.best_step(
+            np, state.status, state.steps, state.waits
+        )
         rows = self._rows(lanes)
         for stored, new in zip(*map(jax.tree.leaves, (self.outcome.kept, kept)), strict=True):
             stored[rows] = new

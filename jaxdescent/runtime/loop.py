@@ -1,6 +1,6 @@
 """Runs a job: plans it, then takes it through its waves."""
 
-import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -9,15 +9,17 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from jaxdescent.backends.gpu import GpuEngine
-from jaxdescent.core.errors import UnsupportedError
+from jaxdescent.core.errors import Halted, UnsupportedError
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.checkpoint import Checkpoint
 from jaxdescent.runtime.choice import arrange
 from jaxdescent.runtime.diagnosis import blame_data_for_the_start
+from jaxdescent.runtime.failures import is_out_of_memory, without_their_tracebacks
 from jaxdescent.runtime.ledger import Ledger, refuse_if_too_large
 from jaxdescent.runtime.machine import Machine
 from jaxdescent.runtime.plan import Plan, make_plan
 from jaxdescent.runtime.progress import Progress
+from jaxdescent.runtime.reporting import call_back, progress_bar
 from jaxdescent.runtime.resuming import restore
 from jaxdescent.runtime.scoring import start_scores
 from jaxdescent.runtime.wave import Waves
@@ -25,19 +27,7 @@ from jaxdescent.runtime.workers import workers
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job
 
-
-def _progress_bar(job: Job, progress: bool | None) -> Any:
-    from tqdm.auto import tqdm  # importing it in a notebook is slow, and may warn
-
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return tqdm(
-        total=job.lanes * job.timeline.steps,
-        unit="step",
-        unit_scale=True,
-        delay=0 if progress else 1,
-        leave=False,
-        disable=not (watched if progress is None else progress),
-    )
+View = Callable[[Ledger], Any]  # makes the call's result from a job's ledger
 
 
 def _next_wave(ledger: Ledger, plan: Plan) -> np.ndarray:
@@ -50,10 +40,10 @@ def _next_wave(ledger: Ledger, plan: Plan) -> np.ndarray:
     return lanes[~ledger.done[lanes]]
 
 
-def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any) -> None:
-    job, ledger = waves.job, waves.ledger
+def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any, view: View) -> None:
+    job, ledger, callback = waves.job, waves.ledger, waves.ledger.config.callback
     left = np.flatnonzero(~ledger.done)
-    scores = ledger.outcome.start_scores[left] = start_scores(job, waves.score_start, left)
+    scores = ledger.outcome.start_scores[left] = start_scores(job, waves.kernels.score_start, left)
     blame_data_for_the_start(job, scores)
 
     def save(always: bool) -> None:
@@ -64,6 +54,8 @@ def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any) -> None:
         bar.update(finished + len(ledger.wave) * waves.step - bar.n)
         if waves.tiles:
             save(always=False)
+        if callback and waves.is_due_to_report:
+            call_back(callback, view(waves.so_far()))
 
     try:
         while not ledger.done.all():
@@ -72,15 +64,15 @@ def _run_waves(waves: Waves, checkpoint: Checkpoint | None, bar: Any) -> None:
             waves.run(after_chunk)
             waves.finish()
             save(always=bool(ledger.done.all()))
-    except KeyboardInterrupt:
+            if callback:
+                call_back(callback, view(ledger.copy()))
+    except KeyboardInterrupt as stop:
         if waves.is_whole:
             save(always=True)
+        waves.put_down()
+        if isinstance(stop, Halted):
+            waves.score_unfinished()
         raise
-
-
-def _out_of_memory(error: Exception) -> bool:
-    words = ("RESOURCE_EXHAUSTED", "Out of memory")
-    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
 
 
 def _refusal(error: Exception, config: Config) -> str:
@@ -120,32 +112,31 @@ class Earlier(NamedTuple):
         return ledger
 
 
-def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Ledger:
+def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier, view: View) -> Ledger:
     refuse_if_too_large(job, job.lanes, config.keep, machine.host_memory)
     checkpoint, refusal = earlier.checkpoint, ""
-    with _progress_bar(job, config.progress) as bar, checkpoint or nullcontext():
+    quiet = without_their_tracebacks() if job.calls_back else nullcontext()
+    with progress_bar(job, config.progress) as bar, checkpoint or nullcontext(), quiet:
         ledger = earlier.ledger(job, config)
         while True:
-            waves = None
             try:
                 tiled, engine, reason = arrange(job, machine, "xla" if refusal else config.engine)
+                ledger.engine, ledger.engine_reason = engine.name, refusal or reason
                 plan = make_plan(tiled, machine, engine)
                 if not ledger.done.all():
                     with workers(plan.workers) as pool:
                         waves = Waves(tiled, plan, ledger, pool)
                         with threadpool_limits(1, "blas") if plan.limits_blas else nullcontext():
-                            _run_waves(waves, checkpoint, bar)
+                            _run_waves(waves, checkpoint, bar, view)
                 elif checkpoint is not None and not checkpoint.exists():
                     checkpoint.save(ledger.progress())
-            except KeyboardInterrupt:
-                ledger.was_interrupted = True
-                if waves is not None:
-                    waves.put_down()
+            except KeyboardInterrupt as stop:
+                ledger.interruption = stop
             except UnsupportedError as error:
                 refusal, ledger = _refusal(error, config), earlier.ledger(job, config)
                 continue
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
-                if _out_of_memory(error) and 0 < engine.width // 2 < machine.widest:
+                if is_out_of_memory(error) and 0 < engine.width // 2 < machine.widest:
                     machine = machine._replace(widest=engine.width // 2, memory=machine.memory // 2)
                 elif isinstance(engine, GpuEngine):
                     refusal = _refusal(error, config)
@@ -153,5 +144,4 @@ def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier) -> Led
                     raise
                 ledger = earlier.ledger(job, config)
                 continue
-            ledger.engine, ledger.engine_reason = engine.name, refusal or reason
             return ledger

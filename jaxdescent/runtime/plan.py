@@ -42,7 +42,9 @@ def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
     longest = CHUNK_SECONDS / (seconds * engine.width)
     batch = timeline.batching.size or 1
     longest = min(longest, max(2**14, 2**19 // clocks) / batch)
-    if job.streams and timeline.batching.size:
+    if timeline.report_every:  # no chunk passes a report, so longer buffers would be a waste
+        longest = min(longest, max(16, 2 * timeline.report_every - 1))
+    if job.has_windows:
         window_bytes = min(2**25, machine.memory // (8 * clocks))
         longest = min(longest, window_bytes / nbytes(job.data.shapes(batch)))
     capacity = 2 ** int(math.log2(max(1, longest)))
@@ -53,8 +55,9 @@ def _chunk_steps(job: Job, engine: Engine, machine: Machine) -> tuple[int, int]:
     briefest = math.ceil(BRIEFEST_CHUNK_SECONDS / (seconds * engine.width))
     if isinstance(engine, CpuEngine) and lane_bytes(job) > 2**16:  # it copies them in and out
         briefest = max(briefest, math.ceil(30 * lane_bytes(job) / 4e9 / seconds))
-    steps = min(steps, max(briefest, ceil_div(timeline.steps, 16)))
-    for period in (timeline.batching.steps_per_epoch, timeline.stride):
+    if not timeline.report_every or timeline.report_every > timeline.steps // 16:
+        steps = min(steps, max(briefest, ceil_div(timeline.steps, 16)))
+    for period in (timeline.report_every or timeline.batching.steps_per_epoch, timeline.stride):
         if timeline.steps > steps > period:  # chunks that repeat one pattern share their programs
             return steps // period * period, capacity
     return steps, capacity
@@ -68,7 +71,7 @@ def make_plan(job: Job, machine: Machine, engine: Engine) -> Plan:
     teams = machine.cores // (engine.team if isinstance(engine, CpuEngine) else 1)
     workers = 1 if is_alone else max(1, min(teams, affordable))
     room = machine.memory * (1 if machine.is_cpu else len(machine.devices)) // 3
-    if machine.is_cpu and not job.timeline.rungs:
+    if machine.is_cpu and not (job.timeline.rungs or job.timeline.report_every or job.loader):
         room = min(room, CPU_WAVE_BYTES)
     tiles = max(1, room // (lane_bytes(job) * engine.width * workers)) * workers
     settings = tiles * engine.width // len(job.seeds)

@@ -24,8 +24,10 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
     shared, origin = TileInputs(program, *jax.tree.map(jnp.asarray, rows)), (seed, None)
     start = jax.tree.map(jnp.asarray, job.first_start)
     # The start's scores only decide where to stop. A loss may have no derivative there.
-    start_scores = jnp.stack(score(*jax.lax.stop_gradient((shared, start)), origin))
-    lane = first_lane(start, program.init(start), program.to_beat(jnp, start_scores), origin)
+    feasible = program.feasible(start)
+    start_scores = jnp.stack(score(*jax.lax.stop_gradient((shared, feasible)), origin))
+    best = program.to_beat(jnp, start_scores)
+    lane = first_lane(start, program.init(start), best, origin, feasible)
     table = timeline.segments(0, timeline.steps)
     form = ChunkShape(
         timeline.batching.tail,
@@ -54,7 +56,8 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
 
     (lane, log), _ = jax.lax.scan(one_segment, (lane, empty_log(shared, lane, form)), table)
     end = Point(*lane.kept, start.hyper)
-    stopped = Stopped(start, end, start_scores, log.loss, lane.status, lane.steps, origin)
+    sums = jnp.stack(log.sums, -1)
+    stopped = Stopped(feasible, end, start_scores, sums[:, 0], lane.status, lane.steps, origin)
 
     def among(wanted: Any, function: Any, lanes: Any, otherwise: Any) -> Any:
         return jnp.where(wanted[0], function(lanes), otherwise)
@@ -65,5 +68,6 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
     status, scores, _ = take(finish(jnp, among, at, take(stopped, None), *job.ending), 0)
     evaluations = jnp.stack(log.scores, -1) if log.scores else jnp.zeros((0, job.score_counts[1]))
     path = [jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)]
-    course = start_scores, log.loss, evaluations, path
+    best_step = timeline.best_step(jnp, lane.status, lane.steps, lane.waits)
+    course = start_scores, sums[:, 0], evaluations, sums[:, 1:], best_step, None, path
     return Outcome(status, lane.steps, scores, *course, lane.kept, None), lane

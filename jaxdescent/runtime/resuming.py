@@ -51,14 +51,15 @@ def _copy_course(
 ) -> None:
     """Each slot of the old history falls inside one of the new."""
     theirs, call, timeline = progress.outcome, progress.call, job.timeline
-    for name in ("status", "steps", "scores", "start_scores", "kept"):
+    for name in ("status", "steps", "best_steps", "errors", "scores", "start_scores", "kept"):
         for to, source in zip(
             *(jax.tree.leaves(getattr(o, name)) for o in (ours, theirs)), strict=True
         ):
             to[new] = source[old]
     slots = (marks(call["steps"], call["stride"]) - 1) // timeline.stride
     firsts = np.flatnonzero(np.diff(slots, prepend=-1))
-    ours.losses[new, : len(firsts)] = np.add.reduceat(theirs.losses[old], firsts, axis=1)
+    for to, source in (ours.losses, theirs.losses), (ours.aux, theirs.aux):
+        to[new, : len(firsts)] = np.add.reduceat(source[old], firsts, axis=1)
     lasts = np.flatnonzero(np.diff(slots, append=-1))
     for to, source in zip(ours.path, theirs.path, strict=True):
         to[new, 1 : 1 + len(lasts)] = source[old][:, 1 + lasts]
@@ -99,7 +100,8 @@ def _take_over(ledger: Ledger, progress: Progress) -> None:
     ledger.pause(progress.paused)
     unsaved = ~ledger.done & ~ledger.is_paused(np.arange(job.lanes))
     unsaved[ledger.wave] = False
-    ledger.outcome.losses[unsaved] = 0  # they start again
+    ledger.outcome.losses[unsaved] = ledger.outcome.aux[unsaved] = 0  # they start again
+    ledger.outcome.errors[unsaved], ledger.outcome.scores[~ledger.done] = 0, np.nan
 
 
 def _changes(
@@ -154,6 +156,9 @@ def restore(
     if different:
         raise OtherCallError(source, different, call["jax"])
     ledger.seconds = call["seconds"]
+    if job.loader:  # one that begins otherwise is shuffled anew, or goes on from where it was left
+        ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
+        ledger.call["first_batch"] = call["first_batch"]
     if changes or any(call[name] != stride for name, stride in strides.items()):
         _extend(ledger, progress, settings, seeds, source)
     else:

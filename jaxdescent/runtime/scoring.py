@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
+from typing import Protocol
 
 import numpy as np
 
@@ -9,11 +10,20 @@ from jaxdescent.backends.base import Engine, Kernel
 from jaxdescent.core.program import TileInputs
 from jaxdescent.core.scan import evaluate
 from jaxdescent.core.state import Origin, Point
+from jaxdescent.runtime.failures import sorted_out
 from jaxdescent.runtime.tiles import cut, padded, take
 from jaxdescent.trace.job import Job
 
-# The scores of lanes with these origins. It asks for their points by place, a tile at a time.
-Score = Callable[[Origin, Callable[[np.ndarray], Point]], np.ndarray]
+
+class Score(Protocol):
+    def __call__(
+        self,
+        origins: Origin,
+        points: Callable[[np.ndarray], Point],
+        errors: dict[int, str] | None = None,
+    ) -> np.ndarray:
+        """The scores of lanes with these origins. It asks for their points by place, a tile at a
+        time. A lane that raises gets NaN, and its place is entered in `errors`."""
 
 
 def scoring(
@@ -22,16 +32,23 @@ def scoring(
     """`shared` has the inputs of each fold, or one set of them for all."""
     kernel = engine.compile(evaluate, (job.first_start, job.origin_of(0)), shared[0])
 
-    def score(origins: Origin, points: Callable[[np.ndarray], Point]) -> np.ndarray:
+    def score(
+        origins: Origin, points: Callable[[np.ndarray], Point], errors: dict[int, str] | None = None
+    ) -> np.ndarray:
         (seeds, folds), placed = origins, engine.share(shared)
-        scores = np.empty((len(seeds), job.score_counts[0]), job.score_dtype)
+        scores = np.full((len(seeds), job.score_counts[0]), np.nan, job.score_dtype)
 
         def score_tile(part: tuple[int, np.ndarray]) -> None:
-            fold, places = part
-            filled = padded(places, engine.width)
-            tile = engine.load((points(filled), take(origins, filled)))
-            columns = engine.unload(kernel(tile, placed[fold])[0])
-            scores[places] = np.stack(columns, axis=-1)[: len(places)]
+            def attempt(places: np.ndarray) -> np.ndarray:
+                filled = padded(places, engine.width)
+                tile = engine.load((points(filled), take(origins, filled)))
+                return np.stack(engine.unload(kernel(tile, placed[part[0]])[0]), axis=-1)
+
+            for places, found in sorted_out(attempt, part[1]):
+                if not isinstance(found, str):
+                    scores[places] = found[: len(places)]
+                elif errors is not None:
+                    errors[int(places[0])] = found
 
         groups = np.asarray(folds) if len(placed) > 1 else np.zeros(len(seeds), int)
         list(pool.map(score_tile, cut(groups, engine.width)))
@@ -50,4 +67,4 @@ def start_scores(job: Job, score: Score, lanes: np.ndarray) -> np.ndarray:
         kind = np.unique(kind, return_inverse=True)[1]
     _, first, inverse = np.unique(kind, return_index=True, return_inverse=True)
     own = lanes[first]
-    return score(job.origin_of(own), lambda places: job.start_of(own[places]))[inverse]
+    return score(job.origin_of(own), lambda places: job.feasible_start_of(own[places]))[inverse]

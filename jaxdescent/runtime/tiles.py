@@ -84,6 +84,9 @@ def first_lanes(job: Job, width: int) -> Callable[[np.ndarray, np.ndarray], Lane
     def build(lanes: np.ndarray, scores: np.ndarray) -> Lane:
         starts = job.start_of(lanes)
         opt_state = jax.tree.map(np.asarray, init(program.init, starts))
-        return first_lane(starts, opt_state, program.to_beat(np, scores), job.origin_of(lanes))
+        feasible = job.feasible_start_of(lanes) if program.project else None
+        return first_lane(
+            starts, opt_state, program.to_beat(np, scores), job.origin_of(lanes), feasible
+        )
 
     return build

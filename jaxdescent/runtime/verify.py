@@ -52,11 +52,11 @@ def _trial_lanes(job: Job, attempt: int) -> Lane:
     return first_lane(point, opt_state, best, job.origin_of(lanes))
 
 
-def _trial_segments(job: Job) -> list[Segments]:
+def _trial_segments(job: Job, tail: int) -> list[Segments]:
     """A step, a step on the short batch, and an evaluation, each on its own."""
     evaluations, checks = bool(job.timeline.evaluate_every), bool(job.timeline.check_every)
     rows = [(0, 1, 0, 1, 0, 0, 0, 0)]
-    rows += [(0, 0, 1, 0, 0, 0, 0, 0)] * bool(job.timeline.batching.tail)
+    rows += [(0, 0, 1, 0, 0, 0, 0, 0)] * bool(tail)
     rows += [(0, 0, 0, 1, checks, evaluations, 0, 0)] * (evaluations or checks)
     return [Segments(*np.array(row, np.int32)[:, None]) for row in rows]
 
@@ -100,7 +100,7 @@ class _Trial:
         return True
 
     def check(self, advancing: Kernel, evaluating: Kernel) -> bool:
-        chunks = [self.chunks.build(0, s) for s in _trial_segments(self.job)]
+        chunks = [self.chunks.build(0, s) for s in _trial_segments(self.job, self.chunks.form.tail)]
         # Rounding can tip one value over a kink, such as relu's; it will not do so twice.
         for attempt in range(2):
             lanes = _trial_lanes(self.job, attempt)

@@ -5,35 +5,35 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdescent.core.ending import finish
-from jaxdescent.core.scan import Chunk, advance
+from jaxdescent.core.errors import Halted, UnsupportedError
+from jaxdescent.core.scan import Chunk
 from jaxdescent.core.state import RUNNING, Lane, Origin, Point, Status
 from jaxdescent.core.timeline import Segments, ceil_div
-from jaxdescent.runtime.chunks import Chunks
-from jaxdescent.runtime.ledger import Ledger
+from jaxdescent.runtime.feed import Feed
+from jaxdescent.runtime.latest import latest_scores, with_training_means
+from jaxdescent.runtime.ledger import Ledger, results_of
 from jaxdescent.runtime.plan import Plan
 from jaxdescent.runtime.progress import NONE_PAUSED, Paused
 from jaxdescent.runtime.pruning import hopeless, worse_half
-from jaxdescent.runtime.scoring import scoring
-from jaxdescent.runtime.tiles import (
-    Tile,
-    concatenate,
-    cut,
-    first_lanes,
-    lane_shapes,
-    pack,
-    padded,
-    take,
-)
-from jaxdescent.runtime.verify import preparing_its_trial, verify
+from jaxdescent.runtime.stepping import Kernels
+from jaxdescent.runtime.tiles import Tile, concatenate, cut, lane_shapes, pack, padded, take
 from jaxdescent.runtime.workers import ctrl_c_deferred, together
-from jaxdescent.trace.cache import wait_for_compilers
 from jaxdescent.trace.job import Job
+
+
+class Ready(NamedTuple):
+    """A stretch of steps that is prepared, or soon will be."""
+
+    stop: int
+    segments: Segments
+    chunks: dict[int, Future[Chunk]]  # for each group of tiles
+    kernels: Kernels
 
 
 def _among(wanted: np.ndarray, function: Any, lanes: Any, otherwise: np.ndarray) -> np.ndarray:
@@ -46,22 +46,8 @@ def _among(wanted: np.ndarray, function: Any, lanes: Any, otherwise: np.ndarray)
 class Waves:
     def __init__(self, job: Job, plan: Plan, ledger: Ledger, pool: Executor):
         self.job, self.plan, self.ledger, self.pool = job, plan, ledger, pool
-        folds = range(1 if job.mixes_folds else job.fold_count)
-        self.shared, self.chunks = (
-            plan.engine.share(list(map(job.shared, folds))),
-            Chunks(job, plan),
-        )
-        shared = self.shared[0]
-        self.engine = preparing_its_trial(job, plan.engine, shared, self.chunks)
-        # Each program compiles in the background while the next is lowered.
-        self.kernel = self.engine.compile(advance, lane_shapes(job), (shared, self.chunks.shapes()))
-        self._score, evaluating = scoring(job, self.engine, self.shared, pool)
-        self.score_start = scoring(job, plan.start_engine, self.shared, pool)[0]
-        self._first_lanes = first_lanes(job, self.engine.width)
-
-        if self.engine.name == "fused":
-            verify(job, self.engine, shared, self.chunks, (self.kernel, evaluating))
-        wait_for_compilers()
+        self.engine, self.kernels = plan.engine, Kernels(job, plan, pool)
+        self._by_tail = {0: self.kernels}
         self.step = 0  # that all the tiles have reached
         self.tiles: list[Tile] = []
         self.is_whole = True  # False while lanes are being moved, when nothing may be saved
@@ -78,7 +64,7 @@ class Waves:
         def new_tile(part: tuple[int, np.ndarray]) -> Tile:
             own = fresh[part[1]]
             filled = padded(own, self.engine.width)
-            state = self._first_lanes(filled, self.ledger.outcome.start_scores[filled])
+            state = self.kernels.first_lanes(filled, self.ledger.outcome.start_scores[filled])
             return Tile(part[0], own, self.engine.load(state), np.ones(len(own), bool), 0)
 
         # In a wave that was under way, a lane that is not paused has stopped.
@@ -115,18 +101,35 @@ class Waves:
             self.write_results()
         self.tiles = []
 
+    @property
+    def is_due_to_report(self) -> bool:
+        """The end of a wave is reported once it is finished."""
+        period, is_live = (
+            self.job.timeline.report_every,
+            any(tile.live.any() for tile in self.tiles),
+        )
+        return is_live and self.step % period == 0 and self.step < self.job.timeline.steps
+
+    def so_far(self) -> Ledger:
+        """A copy, in which the runs under way have their latest scores."""
+        if self.ledger.keeps_state:
+            ledger = self.ledger.copy(self.running())
+        else:
+            self.write_results()
+            ledger = self.ledger.copy()
+        ledger.outcome.scores[ledger.wave] = latest_scores(self.job, ledger.outcome, ledger.wave)
+        return ledger
+
     def _read_log(self, tile: Tile) -> None:
         if tile.unread is not None:
             (log, segments), tile.unread = tile.unread, None
             log, rows = self.engine.unload(log), np.flatnonzero(tile.live)
-            with np.errstate(all="ignore"):
-                self.ledger.write_log(tile.lanes[rows], rows, log, segments)
+            self.ledger.write_log(tile.lanes[rows], rows, log, segments)
             tile.live &= log.status[: len(tile.lanes), 0] == RUNNING
 
     def _write_results(self, tile: Tile) -> None:
         self._read_log(tile)
-        results = tile.on_host(self.engine, lambda lane: (lane.status, lane.steps, lane.kept))
-        self.ledger.write_result(tile.lanes, *results)
+        self.ledger.write_result(tile.lanes, tile.on_host(self.engine, results_of))
 
     def write_results(self) -> None:
         for tile in self.tiles:
@@ -153,8 +156,16 @@ class Waves:
             tiles += full + loose
         self.tiles = tiles
 
-    def _scores_at(self, lanes: tuple[Point, Origin]) -> np.ndarray:
-        return self._score(lanes[1], lambda places: take(lanes[0], places))
+    def _scores_at(self, lanes: tuple[Point, Origin], errors: Any = None) -> np.ndarray:
+        return self.kernels.score(lanes[1], lambda places: take(lanes[0], places), errors)
+
+    def _as_reported(self, lanes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """A loader's first batch, which gave these scores, does not stand for the rest."""
+        if self.job.loader is None:
+            return scores
+        with np.errstate(all="ignore"):
+            means = with_training_means(self.job, self.ledger.outcome, lanes, scores)
+        return np.where(np.isfinite(scores[:, :1]), means, scores)
 
     def _prune(self) -> None:
         """Of the settings that still have a running lane."""
@@ -167,10 +178,8 @@ class Waves:
         if not len(lanes):
             return
         stopped = self.ledger.stopped(lanes.ravel())
-        now = self._scores_at((stopped.end, stopped.origin)).reshape(
-            *lanes.shape, outcome.scores.shape[1]
-        )
-        merit = job.ranking.of(now, outcome.status[lanes]).mean(axis=1)
+        now = self._as_reported(lanes.ravel(), self._scores_at((stopped.end, stopped.origin)))
+        merit = job.ranking.of(now.reshape(*lanes.shape, -1), outcome.status[lanes]).mean(axis=1)
         if self.ledger.config.stops_hopeless:
             start = job.ranking.sign * outcome.start_scores[lanes, job.ranking.column].mean(axis=1)
             hyper = take(job.hyper, lanes[:, 0] // len(job.seeds))
@@ -183,59 +192,108 @@ class Waves:
         self._repack(always=True)
         outcome.status[losers] = Status.PRUNED
 
-    def _prepare(self, span: tuple[int, int]) -> tuple[Segments, dict[int, Future[Chunk]]]:
-        segments, groups = self.job.timeline.segments(*span), {tile.group for tile in self.tiles}
-        return segments, {g: self.pool.submit(self.chunks.build, g, segments) for g in groups}
+    def _taking(self, tail: int) -> Kernels:
+        if tail not in self._by_tail:
+            try:
+                self._by_tail[tail] = Kernels(self.job, self.plan, self.pool, tail)
+            except UnsupportedError:
+                raise
+            except Exception as error:  # the loss may take one size of batch only
+                error.add_note(f"This was on a short batch of data, with {tail} rows.")
+                raise Halted(error) from None
+        return self._by_tail[tail]
 
-    def _advance(self, tile: Tile, chunk: Future[Chunk], segments: Segments) -> None:
-        shared = self.shared[tile.group % len(self.shared)]
-        tile.state, log = self.kernel(tile.state, (shared, chunk.result()))
-        self._read_log(tile)  # the chunk before, so that an accelerator always has one queued
-        tile.unread = log, segments
-        tile.step = int(segments.begin[-1] + segments.full[-1] + segments.tail[-1])
+    def _prepare(self, start: int, pauses: set[int], feed: Feed | None) -> Ready | Halted | None:
+        """A loader's fault is returned, since the steps before it must be taken first."""
+        if start == self.job.timeline.steps:
+            return None
+        stop, kernels, window = self.kernels.chunks.stop_after(start, pauses), self.kernels, None
+        if feed is None:
+            segments = self.job.timeline.segments(start, stop)
+        else:
+            try:
+                leaves, stop, short, tail = feed.take(start, stop)
+                kernels, window = self._taking(tail), self.engine.share(leaves)
+            except Halted as halt:
+                return halt
+            segments = self.job.timeline.segments(start, stop, short)
+            segments.snapshot[-1] = 1  # the loader may end here
+        groups = {tile.group for tile in self.tiles}
+        chunks = {g: self.pool.submit(kernels.chunks.build, g, segments, window) for g in groups}
+        return Ready(stop, segments, chunks, kernels)
+
+    def _advance(self, tile: Tile, ready: Ready) -> None:
+        chunk = ready.chunks[tile.group].result()
+        if self.job.calls_back:
+            ready.kernels.advance_warily(tile, chunk, ready.segments, self.ledger)
+        else:
+            tile.state, log = ready.kernels.advance(tile.state, tile.group, chunk)
+            self._read_log(tile)  # the chunk before, so that an accelerator always has one queued
+            tile.unread = log, ready.segments
+        tile.step = ready.stop
         if not self.plan.on_accelerator:
             self._read_log(tile)
 
-    def _run_chunk(self, stop: int, ready: Any, following: tuple[int, int] | None) -> Any:
-        """Take every tile to `stop`, and meanwhile prepare the span that follows."""
-        (segments, chunks), began = ready, time.perf_counter()
+    def _run_chunk(self, ready: Ready, prepare: Callable[[int], Any]) -> Ready | Halted | None:
+        """Take every tile to its stop, and meanwhile prepare what follows."""
+        stop, timeline, began = ready.stop, self.job.timeline, time.perf_counter()
 
         def advance_unless_pressed(tile: Tile) -> None:
             if not pressed.is_set():
-                self._advance(tile, chunks[tile.group], segments)
+                self._advance(tile, ready)
 
         with self._changing() as pressed:
             with together(self.pool) as submit:
                 for tile in self.tiles:
                     if tile.step < stop:
                         submit(advance_unless_pressed, tile)
-                ready = following and self._prepare(following)
-            if not following or stop in self.job.timeline.rungs:
+                following = prepare(stop)
+            if not following or stop in timeline.rungs or timeline.report_every:
                 for tile in self.tiles:  # an accelerator may still be at work on them
                     self._read_log(tile)
             self.ledger.seconds += time.perf_counter() - began
             if all(tile.step >= stop for tile in self.tiles):
                 self.step = stop
-                if stop in self.job.timeline.rungs:
+                if stop in timeline.rungs:
                     self._prune()
                 elif following and all(tile.step == stop for tile in self.tiles):
                     self._repack()
-        return ready
+        return following
 
     def run(self, after_chunk: Callable[[], None]) -> None:
-        spans = self.chunks.spans(self.step, {tile.step for tile in self.tiles})
-        span = next(spans, None)
-        ready = span and self._prepare(span)
-        while span and self.tiles:
-            stop, span = span[1], next(spans, None)
-            ready = self._run_chunk(stop, ready, span)
+        job, pauses = self.job, {tile.step for tile in self.tiles}
+        feed = (
+            Feed(job, self.plan.capacity, self.step, self.ledger.is_replay) if job.loader else None
+        )
+        ready = self._prepare(self.step, pauses, feed) if self.tiles else None
+        while ready and self.tiles:
+            if isinstance(ready, Halted):
+                raise ready
+            ready = self._run_chunk(ready, lambda start: self._prepare(start, pauses, feed))
             after_chunk()
         with self._changing():
             self.put_down()
 
-    def finish(self) -> None:
-        stopped = self.ledger.stopped(self.ledger.wave)
+    def _ended(self, lanes: np.ndarray) -> tuple[Any, Any, Any]:
+        stopped = self.ledger.stopped(lanes)
         with np.errstate(all="ignore"):
-            ended = finish(np, _among, self._scores_at, stopped, *self.job.ending)
+            status, scores, before = finish(np, _among, self._scores_at, stopped, *self.job.ending)
+        lost = np.flatnonzero((status == Status.DIVERGED) & (stopped.status != Status.DIVERGED))
+        if self.job.calls_back and len(lost):  # it may be their last evaluation that raised
+            errors: dict[int, str] = {}
+            self._scores_at(take((stopped.end, stopped.origin), lost), errors)
+            for place, message in errors.items():
+                status[lost[place]] = Status.FAILED
+                self.ledger.write_failure(lanes[lost[place]], message)
+        return status, self._as_reported(lanes, scores), before
+
+    def finish(self) -> None:
+        ended = self._ended(self.ledger.wave)
         with self._changing():
             self.ledger.close_wave(*ended)
+
+    def score_unfinished(self) -> None:
+        """Once they are put down. They stay as they are, so that they can be resumed."""
+        outcome, lanes = self.ledger.outcome, self.ledger.wave
+        if len(lanes := lanes[(outcome.steps[lanes] > 0) | (outcome.status[lanes] != RUNNING)]):
+            outcome.scores[lanes] = self._ended(lanes)[1]

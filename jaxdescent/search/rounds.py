@@ -57,9 +57,7 @@ def _unrest(sweep: Sweep) -> np.ndarray:
         evaluated = part.evaluated(part.outcome.evaluations[rows])
         has_evaluations = sweep.select in evaluated and len(part.evaluation_steps) > 0
         curves = (
-            evaluated[sweep.select]
-            if has_evaluations
-            else part.mean_losses(part.outcome.losses[rows])
+            evaluated[sweep.select] if has_evaluations else part.training_means(sweep.select)[rows]
         )
         is_whole = part.outcome.steps[rows] == part.history_steps[-1]
         return spikes(sweep.ranking.sign * curves) * is_whole

@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxdescent.search.trials import Trials
 from jaxdescent.trace.config import SETTABLE, Config
-from jaxdescent.trace.objective import requests, settings_named_by
 from jaxdescent.trace.optimizers import Factory
+from jaxdescent.trace.signatures import requests, settings_named_by
 from jaxdescent.trace.start import is_drawn
 
 _OURS_TO_GIVE = {"key", "training", "state"}
@@ -32,6 +32,7 @@ def named_by_others(config: Config, values: Mapping[str, list[Any]]) -> set[str]
     of_metrics = (requests(metric, config.data.count > 0) for metric in config.metrics.values())
     of_schedules = map(settings_named_by, _schedules(config, values))
     named = named_by_loss(config) | named_by_params(config) | config.varied
+    named |= settings_named_by(config.projection)
     return named.union(*of_metrics, *of_schedules) - _OURS_TO_GIVE
 
 
@@ -43,7 +44,13 @@ def left_open_by(factory: Factory) -> set[str]:
 
 def defaults_of(name: str, config: Config, factory: Factory) -> Iterator[Any]:
     """What each function that names this setting takes if it is not given."""
-    functions: list[Any] = [factory.source, config.loss, config.params, config.schedule]
+    functions: list[Any] = [
+        factory.source,
+        config.loss,
+        config.params,
+        config.schedule,
+        config.projection,
+    ]
     for function in functions:
         if name in settings_named_by(function):
             default = inspect.signature(function).parameters[name].default
@@ -61,6 +68,8 @@ def routed(config: Config, factory: Factory, trials: Trials) -> Factory:
             raise ValueError(
                 f"{has}, which both the loss and the optimizer take; rename the loss's"
             )
+        if name in of_optimizer and name in settings_named_by(config.projection):
+            raise ValueError(f"{has}, which both projection and the optimizer take; rename one")
         if name in SETTABLE and name not in known:
             if name in ("epochs", "batch_size") and not config.data.count:
                 raise ValueError(f"{has}, but there is no data; pass data, or leave it out")
@@ -69,7 +78,8 @@ def routed(config: Config, factory: Factory, trials: Trials) -> Factory:
         if name == "learning_rate" or not (name in known or factory.takes_any_name()):
             raise ValueError(
                 f"{has}, which neither the loss nor the optimizer takes, nor a metric, the params "
-                f"function or the schedule; they take {', '.join(sorted(listed)) or 'no others'}"
+                f"function, the schedule or the projection; they take "
+                f"{', '.join(sorted(listed)) or 'no others'}"
             )
     return dataclasses.replace(
         factory, axes=frozenset(trials.values.keys() - (of_others - of_optimizer))

@@ -1,8 +1,9 @@
 """Runs a table of trials, and gives the `Sweep`."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -40,14 +41,40 @@ def prepare(config: Config, trials: Trials, resumed: list[Progress], count: int 
             "optimizer is already built, so its rate cannot be swept; pass the factory: "
             "optax.adam rather than optax.adam(1e-3)"
         )
+    if config.callback is not None and jax.process_count() > 1:
+        raise ValueError(
+            "callback was given, but the runs are shared among several hosts, so none has the "
+            "sweep so far; leave it out"
+        )
     programs = Programs(Study(config, resumed), factory, trials, count or trials.count)
     limit = programs.study.machine.host_memory
     refuse_if_too_large(programs.first, programs.lanes, config.keep, limit)
     return programs
 
 
-def _run_jobs(study: Study, jobs: list[Job], earlier: list[Earlier]) -> dict[int, Ledger]:
-    """By their places, until Ctrl-C."""
+def _refuse_what_cannot_be_one_sweep(jobs: list[Job]) -> None:
+    first = jobs[0]
+    if len(jobs) > 1 and first.loader and first.loader.is_one_shot:
+        raise ValueError(
+            "data is an iterator, which can be read only once, but these settings need "
+            f"{len(jobs)} passes, as they are compiled apart; pass a loader, or a function that "
+            "returns a fresh iterator"
+        )
+    for job in jobs:
+        if odd := {*job.score_names, *job.aux} ^ {*first.score_names, *first.aux}:
+            raise ValueError(
+                f"the loss's aux has {min(odd)!r} only at some settings; give it the same scalars "
+                "at all of them"
+            )
+
+
+def _run_jobs(
+    study: Study,
+    jobs: list[Job],
+    earlier: list[Earlier],
+    view: Callable[[dict[int, Ledger]], Sweep],
+) -> dict[int, Ledger]:
+    """By their places, until one is interrupted."""
     ran: dict[int, Ledger] = {}
     # Those with earlier work go first, so that another call is refused before anything is done.
     for place in sorted(range(len(jobs)), key=lambda place: not earlier[place].exists):
@@ -55,8 +82,12 @@ def _run_jobs(study: Study, jobs: list[Job], earlier: list[Earlier]) -> dict[int
         if leader is not None and job.timeline.rungs:  # all the folds of a setting share its fate
             is_pruned = leader.outcome.status.reshape(len(job.hyper[0]), -1) == Status.PRUNED
             job = dataclasses.replace(job, dropped=is_pruned.any(axis=1))
-        ran[place] = run_on_hosts(job, study.config, study.machine, earlier[place])
-        if ran[place].was_interrupted:
+
+        def so_far(ledger: Ledger, place: int = place) -> Sweep:
+            return view(ran | {place: ledger})
+
+        ran[place] = run_on_hosts(job, study.config, study.machine, earlier[place], so_far)
+        if ran[place].interruption:
             break
     return ran
 
@@ -90,40 +121,46 @@ def run_trials(
     for place, job in enumerate(jobs if is_wide and config.stops_hopeless else []):
         timeline = dataclasses.replace(job.timeline, rungs=hopeless_rungs(job.timeline.steps))
         jobs[place] = dataclasses.replace(job, timeline=timeline)
+    _refuse_what_cannot_be_one_sweep(jobs)
     earlier = study.earlier_work(jobs, name, trials.description, may_shrink=True)
-    ran = _run_jobs(study, jobs, earlier)
-    ledgers = [ran.get(n) or earlier[n].ledger(job, config) for n, job in enumerate(jobs)]
-    parts = []
-    for job, ledger, own in zip(jobs, ledgers, numbers, strict=True):
-        progress = (
-            ledger.lasting_progress(round=round_of(name)) if jax.process_count() == 1 else None
+    untouched = functools.cache(lambda place: earlier[place].ledger(jobs[place], config))
+    is_random = any(study.is_random(job) for job in jobs)
+
+    def view(ran: dict[int, Ledger]) -> Sweep:
+        parts = []
+        for place, (job, own) in enumerate(zip(jobs, numbers, strict=True)):
+            ledger, is_whole = ran.get(place) or untouched(place), jax.process_count() == 1
+            progress = ledger.lasting_progress(round=round_of(name)) if is_whole else None
+            parts.append(study.part(job, ledger.outcome, own, progress))
+        reasons = [ledger.engine_reason for ledger in ran.values()]
+        return Sweep(
+            learning_rates=trials.rates,
+            grid=trials.values if trials.places is None else {},
+            trials=trials.listed,
+            seeds=config.seeds,
+            folds=len(config.folds),
+            engine="+".join(dict.fromkeys(ledger.engine for ledger in ran.values())),
+            engine_reason="; ".join(dict.fromkeys(reasons + [SLOW_FACTORY] * programs.is_per_rate)),
+            seconds=sum(ledger.seconds for ledger in ran.values()),
+            has_data=config.data.count > 0,
+            is_plain_descent=not any(j.program.init.outputs or j.clock.schedule for j in jobs),
+            ranking=jobs[0].ranking,
+            parts=tuple(parts),
+            stability_limit=Deferred.known(math.nan),
+            is_random=is_random,
+            drifts=any(any(job.ending[2]) for job in jobs),
+            unranked=programs.unranked,
+            fault="",
         )
-        parts.append(study.part(job, ledger.outcome, own, progress))
-    reasons = [ledger.engine_reason for ledger in ran.values()]
-    result = Sweep(
-        learning_rates=trials.rates,
-        grid=trials.values if trials.places is None else {},
-        trials=trials.listed,
-        seeds=config.seeds,
-        folds=len(config.folds),
-        engine="+".join(dict.fromkeys(ledger.engine for ledger in ran.values())),
-        engine_reason="; ".join(dict.fromkeys(reasons + [SLOW_FACTORY] * programs.is_per_rate)),
-        seconds=sum(ledger.seconds for ledger in ran.values()),
-        has_data=config.data.count > 0,
-        is_plain_descent=not any(job.program.init.outputs or job.clock.schedule for job in jobs),
-        ranking=study.ranking,
-        parts=tuple(parts),
-        stability_limit=Deferred.known(math.nan),
-        is_random=any(study.is_random(job) for job in jobs),
-        drifts=any(any(job.ending[2]) for job in jobs),
-        unranked=programs.unranked,
-        fault=_fault(study, jobs, ledgers) if explains else "",
-    )
+
+    ran = _run_jobs(study, jobs, earlier, view)
+    result = view(ran)
     if explains:
         best = jobs[result.places[0][result.best_lane]] if len(jobs) > 1 else jobs[0]
-        result = dataclasses.replace(result, stability_limit=stability_limit(best))
-    if any(ledger.was_interrupted for ledger in ledgers):
-        raise Interrupted(result)
+        fault = _fault(study, jobs, [ran.get(n) or untouched(n) for n in range(len(jobs))])
+        result = dataclasses.replace(result, stability_limit=stability_limit(best), fault=fault)
+    for reason in filter(None, (ledger.interruption for ledger in ran.values())):
+        raise Interrupted(result, reason)
     return result
 
 
@@ -142,10 +179,13 @@ def holding_its_best(programs: Programs, sweep: Sweep, name: str) -> Sweep:
     setting = sweep.best_lane // repeats
     if sweep.is_held.reshape(-1, repeats)[setting].all():
         return sweep
-    whole, trials = programs.changed(halvings=0, keep="all"), trials_among(sweep, [setting])
+    whole, trials = (
+        programs.changed(halvings=0, keep="all", callback=None),
+        trials_among(sweep, [setting]),
+    )
     try:
         again = run_trials(whole, trials, f"{name}-winner", explains=False)
-    except Interrupted:
-        raise Interrupted(sweep) from None
+    except Interrupted as stop:
+        raise Interrupted(sweep, stop) from None
     parts = [p._replace(numbers=p.numbers + setting * repeats, progress=None) for p in again.parts]
     return dataclasses.replace(sweep, parts=(*sweep.parts, *parts))

@@ -8,6 +8,7 @@ from jaxdescent.core.traced import is_transformed
 from jaxdescent.results.interrupted import Interrupted
 from jaxdescent.results.run import Run, filled, run_of, traced_run
 from jaxdescent.runtime.diagnosis import diagnose
+from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.loop import run_job
 from jaxdescent.runtime.pure import run_pure
 from jaxdescent.search.earlier import SWEEP, read_resume
@@ -24,10 +25,11 @@ def run_once(config: Config, factory: Factory, trials: Trials, resume: Any) -> R
     values = {k: v[0] for k, v in trials.values.items()}
     shown_rate = None if factory.is_built or factory.has_own_rate else rate
     if is_transformed() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-        if config.checkpoint is not None or resume is not None or config.engine == "fused":
+        of_host = config.checkpoint, resume, config.callback, config.loader
+        if any(x is not None for x in of_host) or config.engine == "fused":
             raise ValueError(
-                "checkpoint, resume and engine='fused' need the host, and this call is inside a "
-                "JAX transformation; leave them out, or move the call outside"
+                "checkpoint, resume, callback, a loader as data and engine='fused' need the host, "
+                "and this call is inside a JAX transformation; leave them out, or move it outside"
             )
         outcome, lane = run_pure(job)
         return traced_run(
@@ -36,21 +38,25 @@ def run_once(config: Config, factory: Factory, trials: Trials, resume: Any) -> R
             filled(job.opt_state, jax.tree.leaves(lane)),
         )
     (earlier,) = study.earlier_work([job], SWEEP, trials.description, may_shrink=False)
-    ledger = run_job(job, config, study.machine, earlier)
-    progress = ledger.lasting_progress()
+
+    def view(ledger: Ledger, fault: str = "") -> Run:
+        progress = ledger.lasting_progress()
+        return run_of(
+            study.part(job, ledger.outcome, None, progress),
+            0,
+            shown_rate,
+            values,
+            progress=(progress,),
+            seed=int(job.seeds[0]),
+            engine=ledger.engine,
+            engine_reason=ledger.engine_reason,
+            fault=fault,
+        )
+
+    ledger = run_job(job, config, study.machine, earlier, view)
     outcome = ledger.outcome
     got_worse = outcome.scores[0, 0] > outcome.start_scores[0, 0]
-    run = run_of(
-        study.part(job, outcome, None, progress),
-        0,
-        shown_rate,
-        values,
-        progress=(progress,),
-        seed=int(job.seeds[0]),
-        engine=ledger.engine,
-        engine_reason=ledger.engine_reason,
-        fault=diagnose(job, outcome, study.machine.memory) if got_worse else "",
-    )
-    if ledger.was_interrupted:
-        raise Interrupted(run)
+    run = view(ledger, diagnose(job, outcome, study.machine.memory) if got_worse else "")
+    if ledger.interruption:
+        raise Interrupted(run, ledger.interruption)
     return run

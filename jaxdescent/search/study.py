@@ -12,8 +12,10 @@ from jax.typing import DTypeLike
 
 from jaxdescent.core.clock import Clock
 from jaxdescent.core.flat import always_zero, arguments_read
+from jaxdescent.core.program import Program
 from jaxdescent.core.rows import narrow
 from jaxdescent.core.state import Leaves, Point, Ranking
+from jaxdescent.core.timeline import NO_ROWS, Batching
 from jaxdescent.core.traced import is_transformed, trace
 from jaxdescent.results.record import Part, Recipe
 from jaxdescent.runtime import archive
@@ -29,9 +31,10 @@ from jaxdescent.search.routing import named_by_params
 from jaxdescent.search.trials import identity_of
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job, Outcome
-from jaxdescent.trace.objective import KEY, Axes, Objective, given_its_settings, settings_named_by
+from jaxdescent.trace.objective import KEY, Axes, Objective
 from jaxdescent.trace.optimizers import Factory, name_of
-from jaxdescent.trace.staging import trace_program
+from jaxdescent.trace.signatures import given_its_settings, settings_named_by
+from jaxdescent.trace.staging import Staged, trace_program
 from jaxdescent.trace.start import Start, is_drawn, read_start
 from jaxdescent.trace.timing import read_batching, read_timeline, trace_schedule
 from jaxdescent.version import VERSION
@@ -42,9 +45,27 @@ VERSIONS = f"jaxdescent {VERSION}, jax {jax.__version__}, optax {optax.__version
 def _objective(config: Config, start: Start, axes: Axes) -> Objective:
     is_own = not settings_named_by(config.schedule).isdisjoint(axes.traced)
     schedule: Any = config.schedule if is_own else None
+    shapes = start.layout, axes, config.data.tree, start.dtype
     return Objective(
-        config.loss, config.metrics, start.layout, axes, config.data.tree, start.dtype, schedule
+        config.loss,
+        config.metrics,
+        *shapes,
+        schedule,
+        config.projection,
+        config.has_aux,
+        config.counts_steps,
     )
+
+
+def _with_its_counter(config: Config, start: Start) -> Start:
+    """As a part of the state, the count of steps stays with the params that it belongs to."""
+    counter = [np.zeros(len(start.params[0]), np.int32)] * config.counts_steps
+    return start._replace(state=start.state + counter)
+
+
+def _loss_and_state(objective: Objective, args: Any) -> Any:
+    value, (state, _) = objective.train(*args)
+    return value, state
 
 
 class Study:
@@ -52,8 +73,6 @@ class Study:
         self.config, self.resumed, self.machine = config, resumed, this_machine(config.memory)
         self._starts: dict[Hashable, Start] = {}
         self._has_run = False
-        column = config.score_names.index(config.selected)
-        self.ranking = Ranking(column, -1 if config.mode == "max" else 1)
         by_size: dict[tuple[int, int], list[int]] = {}
         for number, (training, held_out) in enumerate(config.folds):
             by_size.setdefault((training.count, held_out.count), []).append(number)
@@ -65,6 +84,7 @@ class Study:
         config = self.config.at(settings)
 
         def reads(start: Start, by_gradient: bool) -> list[bool]:
+            start = _with_its_counter(config, start)
             point = take(Point(start.params, start.state, [np.zeros(1, start.dtype)]), 0)
             rows = read_batching(config.data.count, config).size or config.data.count
             args, objective = (
@@ -74,12 +94,15 @@ class Study:
             if by_gradient:
                 gradient = trace(lambda *args: objective.gradient(*args)[2], *args)
                 return [not is_zero for is_zero in always_zero(gradient)]
-            return arguments_read(trace(objective.train, *args))[: len(start.params)]
+            return arguments_read(trace(lambda *args: _loss_and_state(objective, args), *args))[
+                : len(start.params)
+            ]
 
         named = {name: x for name, x in settings.items() if name in named_by_params(config)}
         if (key := tuple(map(identity_of, named.values()))) not in self._starts:
             config = dataclasses.replace(config, params=given_its_settings(config.params, named))
-            self._starts[key] = read_start(config, reads, self.machine.host_memory)
+            start = read_start(config, reads, self.machine.host_memory)
+            self._starts[key] = _with_its_counter(config, start)
         return self._starts[key]
 
     @cached_property
@@ -130,12 +153,14 @@ class Study:
         recipe = Recipe(name_of(config.optimizer), config.batch_size, schedule, *budget, VERSIONS)
         about = (
             job.objective.layout,
-            config.score_names,
+            job.score_names,
             timeline.history_steps,
             timeline.evaluation_steps,
         )
         heights = None if is_transformed() else surface(job)
-        return Part(*about, recipe, outcome, numbers, progress, heights)
+        return Part(
+            *about, recipe, outcome, numbers, progress, job.aux, job.test.count > 0, heights
+        )
 
     def job(
         self,
@@ -165,6 +190,7 @@ class Study:
         # All that a program depends on and that can differ within one call.
         constants = [s.value for s in start.layout.slots if s.role == "constant"]
         named = factory.axes | named_by_params(config) | settings_named_by(objective.schedule)
+        named |= settings_named_by(config.projection)
         fixed = [x for name, x in axes.fixed.items() if name in named or objective.reads(name)]
         fixed += [
             *constants * is_drawn(config.params),
@@ -174,28 +200,46 @@ class Study:
         ]
         shapes = [(leaf.shape[1:], leaf.dtype) for leaf in (*start.params, *start.state)]
         names = axes.traced, axes.integers, tuple(axes.fixed), factory.axes, factory.number
-        key = *names, *map(identity_of, fixed), *shapes, batching, validation.count
-        if key not in config.traces:
-            point = take(Point(start.params, start.state, hyper), (0, ...))
-            traced = trace_program(config, objective, factory, point, batching, schedule, memory)
-            config.traces[key] = *traced, fixed  # which keeps alive what the key knows by id
-        program, opt_state, _ = config.traces[key]
+        key = *names, *map(identity_of, fixed), *shapes, validation.count
+
+        def staged(batching: Batching) -> Staged:
+            if (key, batching) not in config.traces:
+                point = take(Point(start.params, start.state, hyper), (0, ...))
+                traced = trace_program(
+                    config, objective, factory, point, batching, schedule, memory
+                )
+                config.traces[key, batching] = traced, fixed  # it keeps alive what is known by id
+            return config.traces[key, batching][0]
+
+        def with_short_batch(rows: int) -> Program:
+            return staged(Batching(data.count + rows, data.count, False, False)).program
+
+        program, opt_state, score_names, aux = staged(batching)
+        of_start = settings_named_by(config.projection)
         carried = program.gradient.outputs[1]
         state = [leaf.astype(new.dtype) for leaf, new in zip(start.state, carried, strict=True)]
         return Job(
             objective=objective,
             program=program,
-            clock=Clock(schedule, batching, program.has_keys),
+            clock=Clock(schedule, NO_ROWS if config.loader else batching, program.has_keys),
             timeline=timeline,
             data=data,
+            loader=config.loader,
+            with_short_batch=with_short_batch,
             validation=validation,
             test=config.test,
             folds=config.folds,
             starts=(start.params, state),
             hyper=hyper,
-            loss_axes=tuple(n for n, name in enumerate(axes.traced, 1) if objective.reads(name)),
+            loss_axes=tuple(
+                n
+                for n, name in enumerate(axes.traced, 1)
+                if objective.reads(name) or name in of_start
+            ),
             seeds=config.seeds.repeat(len(folds)) if folds else config.seeds,
-            ranking=self.ranking,
+            score_names=score_names,
+            aux=aux,
+            ranking=Ranking(score_names.index(config.selected), -1 if config.mode == "max" else 1),
             record_params=config.record_params,
             memory=memory,
             fixed_rate=factory.number,

@@ -102,7 +102,7 @@ def run_search(search: Search) -> Sweep:
     rounds, run = search
     try:
         return run(rounds)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         if not rounds.count:
             raise
-        raise Interrupted(rounds.so_far()) from None
+        raise Interrupted(rounds.so_far(), stop) from None

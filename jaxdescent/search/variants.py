@@ -83,13 +83,15 @@ def _score_afresh(
     config, is_version_1 = programs.study.config, programs.study.began_as == 1
     winner, config = _at_its_best(tuned, is_version_1), replace(config, halvings=0, keep="all")
     fresh = replace(config, seeds=seeds)
-    if not config.patience and not config.eval_every:
+    if not (config.patience or config.eval_every or config.callback):
         budget = tuned.part_of(tuned.best_lane).history_steps[-1]
         fresh = replace(fresh, eval_every=math.ceil(budget / _CURVE_POINTS))
     if is_version_1 and config.selected == "loss":
         fresh = replace(fresh, validation=read_rows(None))  # as it did then
     final = run_trials(prepare(fresh, winner, []), winner, f"{name}-fresh")
-    one = replace(config, seeds=seeds[:1], folds=config.folds[:1], typical_round=None)
+    one = replace(
+        config, seeds=seeds[:1], folds=config.folds[:1], typical_round=None, callback=None
+    )
     alone = run_trials(prepare(one, winner, []), winner, f"{name}-timed", explains=False)
     return final, alone.seconds / max(1, int(alone.steps.max()))
 
@@ -119,5 +121,5 @@ def run_variants(searches: dict[str, Search], fresh_seeds: int, target: float | 
         except KeyboardInterrupt as stop:
             if isinstance(stop, Interrupted):
                 result.sweeps.setdefault(name, stop.partial)
-            raise Interrupted(result) from None
+            raise Interrupted(result, stop) from None
     return result

@@ -17,9 +17,11 @@ from jaxdescent.core.flat import Flat, arguments_read, flatten
 from jaxdescent.core.rows import flattened_column
 from jaxdescent.core.state import Leaves
 from jaxdescent.core.traced import Traced, trace
+from jaxdescent.trace.after_update import projected
 from jaxdescent.trace.job import Job
 from jaxdescent.trace.objective import Objective
 from jaxdescent.trace.optimizers import Factory, trace_rule
+from jaxdescent.trace.signatures import settings_named_by
 from jaxdescent.trace.type_tests import callers_code, may_test_a_type
 
 _ROUNDING = {"floor", "ceil", "round"}
@@ -102,8 +104,8 @@ def functions_of(job: Job, in_evaluation: bool) -> list[Traced]:
     measure, blocks = job.program.on_data.traced, job.program.on_data.blocks
     if len(measure.outputs) > 1:
         rows = job.data.shapes(blocks.size if blocks and blocks.averaged else job.data.count)
-        function = functools.partial(job.objective.measure, metrics=False)
-        measure = trace(function, job.first_start, rows, job.objective.key_shape)
+        args = job.first_start, rows, job.objective.key_shape
+        measure = trace(lambda *args: job.objective.measure(*args, metrics=False)[:1], *args)
     return [measure]
 
 
@@ -140,12 +142,14 @@ def _rows_of(job: Job, function: Traced) -> Leaves:
 
 
 def _readers(job: Job, names: Collection[str], plain: Mapping[str, Any]) -> list[Traced]:
-    """The loss, metrics and schedule, if they name any of these.
+    """The loss, metrics, schedule and projection, if they name any of these.
 
     A gradient keeps a traced number for its way back, and would differ.
     """
     objective, point, key = _with_plain(job, plain), job.first_start, job.objective.key_shape
     found = [trace(objective.factor, point, np.int32(0))] if objective.schedule else []
+    if not settings_named_by(objective.projection).isdisjoint(names):
+        found.append(trace(functools.partial(projected, objective), point))
     if any(map(objective.reads, names)):
         measure = job.program.on_validation or job.program.on_data
         scoring = functools.partial(objective.measure, metrics=True)

@@ -13,15 +13,18 @@ from numpy.typing import ArrayLike
 from jaxdescent.core.rows import Rows
 from jaxdescent.methods.schedules import SCHEDULES
 from jaxdescent.trace.checks import one_of, whole_number
+from jaxdescent.trace.loaders import Loader
 
 # A loss or metric. Which further arguments it gets depends on the names that it gives them.
-Figure: TypeAlias = Callable[..., chex.Numeric | tuple[chex.Numeric, chex.ArrayTree]]
+Figure: TypeAlias = Callable[..., chex.Numeric | tuple[Any, ...]]
 # Also a Flax or Equinox model, a data frame or nested lists, which have no common type.
 Tree: TypeAlias = chex.ArrayTree | object
 Optimizer: TypeAlias = (
     str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 )
 Schedule: TypeAlias = str | optax.Schedule
+Projection: TypeAlias = Callable[..., Any]  # params -> params, and it may name settings
+Average: TypeAlias = float | Literal["polyak"] | optax.GradientTransformation
 # A count of folds, a scikit-learn splitter, or the training and held-out row numbers of each fold.
 Splits: TypeAlias = int | Iterable[tuple[ArrayLike, ArrayLike]] | object
 EngineName: TypeAlias = Literal["auto", "xla", "fused"]
@@ -40,7 +43,10 @@ def checked_settable(name: str, value: Any) -> Any:
 class Config:
     loss: Figure
     params: Tree
-    data: Rows
+    data: Rows  # of a loader, the first batch
+    loader: Loader | None
+    has_aux: bool
+    counts_steps: bool  # whether the loss or a metric asks for `step`
     optimizer: Optimizer
     epochs: int | None
     steps: int | None
@@ -49,6 +55,8 @@ class Config:
     shuffle: bool
     seeds: np.ndarray
     schedule: Schedule | None
+    projection: Projection | None
+    average: optax.GradientTransformation | None
     tol: np.ndarray | None
     validation: Rows
     test: Rows
@@ -56,7 +64,7 @@ class Config:
     metrics: Mapping[str, Figure]
     eval_every: int | None
     eval_batch_size: int | None
-    patience: int | None
+    patience: int | None  # endless with `restore_best` alone
     select: str | None  # None unless the caller chose
     mode: Literal["min", "max"]
     state: Tree | None
@@ -66,6 +74,7 @@ class Config:
     engine: EngineName
     memory: int | None
     progress: bool | None
+    callback: Callable[[Any], object] | None
     checkpoint: Path | None
     varied: frozenset[str]  # the arguments that are settings, whose values stand in for those here
     halvings: int  # by `prune`
@@ -83,10 +92,6 @@ class Config:
     @property
     def holds_out(self) -> bool:
         return bool(self.validation.count or self.folds)
-
-    @property
-    def score_names(self) -> tuple[str, ...]:
-        return ("loss", *["validation_loss"] * self.holds_out, *self.metrics)
 
     @property
     def selected(self) -> str:

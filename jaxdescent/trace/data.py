@@ -22,7 +22,7 @@ def is_typed_out(node: Any) -> bool:
     )
 
 
-def _array(leaf: Any, name: str) -> Any:
+def as_array(leaf: Any, name: str) -> Any:
     if isinstance(leaf, jax.Array):
         array: Any = leaf
     elif isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
@@ -69,7 +69,7 @@ def _check_spread(array: Any, name: str, labels: list[Any] | None) -> None:
 
 
 def _rows(argument: str, found: list[Any], names: list[str], tree: Any) -> Rows:
-    leaves = list(map(_array, found, names))
+    leaves = list(map(as_array, found, names))
     for leaf, name in zip(leaves, names, strict=True):
         if len(leaf) != len(leaves[0]):
             raise ValueError(
@@ -90,11 +90,11 @@ def _flattened(data: Any, argument: str) -> tuple[list[Any], list[str], Any]:
     return [leaf for _, leaf in found], [argument + jax.tree_util.keystr(p) for p, _ in found], tree
 
 
-def read_rows(data: Any) -> Rows:
-    return Rows([], [], None) if data is None else _rows("data", *_flattened(data, "data"))
+def read_rows(data: Any, argument: str = "data") -> Rows:
+    return Rows([], [], None) if data is None else _rows(argument, *_flattened(data, argument))
 
 
-def _matched(frame: Any, name: str, original: Any, original_name: str) -> Any:
+def in_order_of(frame: Any, name: str, original: Any, original_name: str) -> Any:
     """With its columns in the order of the original's."""
     ours, theirs = _labels(frame), _labels(original)
     if ours is None or theirs is None or ours == theirs:
@@ -119,4 +119,4 @@ def read_held_out(held_out: Any, argument: str, data: Any) -> Rows:
             f"{argument} holds {', '.join(names)} but data holds {', '.join(own)}; "
             "give them the same structure"
         )
-    return _rows(argument, list(map(_matched, found, names, originals, own)), names, tree)
+    return _rows(argument, list(map(in_order_of, found, names, originals, own)), names, tree)

@@ -10,7 +10,7 @@ import jax
 
 from jaxdescent.core.layout import Packaging
 from jaxdescent.trace.config import Tree
-from jaxdescent.trace.objective import keywords
+from jaxdescent.trace.signatures import keywords
 
 _LINEN_COLLECTIONS = {"batch_stats", "cache", "constants", "intermediates", "perturbations"}
 

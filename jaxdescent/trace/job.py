@@ -1,7 +1,8 @@
 """Everything needed to run a set of lanes, and what comes of running them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import chex
@@ -14,9 +15,15 @@ from jaxdescent.core.program import Program, TileInputs
 from jaxdescent.core.rows import Rows, subsets_of
 from jaxdescent.core.state import Leaves, Origin, Point, Ranking
 from jaxdescent.core.timeline import Timeline
+from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.config import Folds
 from jaxdescent.trace.footprint import streams
+from jaxdescent.trace.loaders import Loader
 from jaxdescent.trace.objective import Objective
+
+
+def _feasible(program: Program, points: Point) -> Point:
+    return jax.vmap(program.feasible)(points)
 
 
 @dataclass(frozen=True)
@@ -30,14 +37,18 @@ class Job:
     program: Program
     clock: Clock
     timeline: Timeline
-    data: Rows
+    data: Rows  # of a loader, the first batch
+    loader: Loader | None
+    with_short_batch: Callable[[int], Program]  # which also takes a batch of so many rows
     validation: Rows  # with folds, this and `data` are those of the first
     test: Rows
     folds: Folds
     starts: tuple[Leaves, Leaves]  # params and state, with a leading axis of 1 or of the seeds
     hyper: Leaves  # each with a leading axis of settings
-    loss_axes: tuple[int, ...]  # which of `hyper` the loss or a metric reads
+    loss_axes: tuple[int, ...]  # which of `hyper` the scores of the start can depend on
     seeds: np.ndarray
+    score_names: tuple[str, ...]
+    aux: dict[str, int]  # see `Staged` for both
     ranking: Ranking
     record_params: bool
     memory: int | None  # the budget; None under a JAX transformation
@@ -52,6 +63,11 @@ class Job:
     def streams(self) -> bool:
         """Whether the data stays on the host."""
         return streams(self.data, self.memory)
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether each chunk brings its own rows."""
+        return self.loader is not None or (self.streams and self.timeline.batching.size is not None)
 
     @property
     def fold_count(self) -> int:
@@ -84,13 +100,18 @@ class Job:
     def score_dtype(self) -> Any:
         return self.program.on_data.traced.outputs[0].dtype
 
-    @property
+    @cached_property
     def are_losses(self) -> np.ndarray:
         """For each score. Each set of rows gives its loss, and then any metrics."""
         counts = [len(measure.traced.outputs) for measure in self.program.measures]
-        return np.concatenate([np.arange(count) == 0 for count in counts])
+        return np.array(self.program.in_order([[*(np.arange(n) == 0)] for n in counts]))
 
-    @property
+    @cached_property
+    def calls_back(self) -> bool:
+        """Whether its programs call out to Python, which no digest can see and which may raise."""
+        return any("callback" in name for name in self.program.operation_names)
+
+    @cached_property
     def ending(self) -> tuple[np.ndarray, np.ndarray, list[bool]]:
         """The last arguments of `core.ending.finish`."""
         drifting = drifting_state(self.program.gradient, *map(len, self.starts))
@@ -131,16 +152,29 @@ class Job:
         params, state = jax.tree.map(lambda leaf: leaf[seed % len(leaf)], self.starts)
         return Point(params, state, [values[setting] for values in self.hyper])
 
+    def feasible_start_of(self, lanes: np.ndarray) -> Point:
+        """What a run is measured against, since no run can match a start outside its constraint."""
+        if self.program.project is None:
+            return self.start_of(lanes)
+        args = (
+            self.program,
+            self.start_of(np.resize(lanes, 1 << max(3, len(lanes) - 1).bit_length())),
+        )
+        return jax.tree.map(lambda x: np.array(x)[: len(lanes)], compiled(_feasible, *args)(*args))
+
 
 class Outcome(NamedTuple):
     """Arrays with a leading axis of lanes. `kept` has rows only for the lanes in `kept_lanes`."""
 
     status: chex.Array
     steps: chex.Numeric
-    scores: chex.Array  # the loss, any validation loss, each metric, then the tests
+    scores: chex.Array  # see `Program.in_order`
     start_scores: chex.Array
     losses: chex.Array  # summed over each slot of the history
     evaluations: chex.Array
+    aux: chex.Array  # as `losses`, with a last axis of names
+    best_steps: chex.Array  # -1 where format version 1 did not record it
+    errors: chex.Array  # the UTF-8 of each failed run's; no bytes wide where none can fail
     path: Leaves  # the params at the start and after each slot, if they are recorded
     kept: tuple[Leaves, Leaves]
     kept_lanes: chex.Array

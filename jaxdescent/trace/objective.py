@@ -1,9 +1,7 @@
 """Calls the caller's loss and metrics with what they ask for, and checks what they return."""
 
-import functools
-import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import chex
@@ -16,64 +14,14 @@ from jax.typing import DTypeLike
 from jaxdescent.core.descent import apply_optimizer, value_and_ascent
 from jaxdescent.core.layout import Layout
 from jaxdescent.core.state import Leaves, Point
+from jaxdescent.trace.returns import as_scalar, without_aux
+from jaxdescent.trace.signatures import asks_for_step, given_its_settings, needs, requests
 
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 class NeedsLossError(Exception):
     """The optimizer called the loss, so its update must be traced with a batch."""
-
-
-def keywords(function: Callable[..., Any], positional: int) -> set[str]:
-    """The parameters that can be passed by name, after the first `positional` ones."""
-    parameters = list(inspect.signature(function).parameters.values())
-    return {
-        p.name
-        for place, p in enumerate(parameters)
-        if p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and place >= positional)
-    }
-
-
-def settings_named_by(function: Any) -> set[str]:
-    """Of a schedule, or of a function from a key to params. Anything else names none."""
-    try:
-        return keywords(function, 1)
-    except (TypeError, ValueError):  # it is no function, or one that is built in
-        return set()
-
-
-def given_its_settings(function: Any, values: Mapping[str, Any]) -> Any:
-    named = {name: values[name] for name in sorted(settings_named_by(function) & values.keys())}
-    return functools.partial(function, **named) if named else function
-
-
-def requests(function: Callable[..., Any], arguments: int) -> set[str]:
-    """What a loss or metric names after the params and so many other arguments.
-
-    A `partial` that has fixed `key` or `training` keeps its own.
-    """
-    fixed = function.keywords if isinstance(function, functools.partial) else {}
-    return keywords(function, 1 + arguments) - ({"key", "training"} & set(fixed))
-
-
-def _needs(function: Callable[..., Any], name: str) -> bool:
-    return inspect.signature(function).parameters[name].default is inspect.Parameter.empty
-
-
-def as_scalar(value: Any, name: str) -> jax.Array:
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int):
-        raise TypeError(
-            f"{name} returned a {type(value).__name__}; return one number (only a loss with a "
-            "`state` parameter returns (value, new_state); other outputs belong in `metrics`)"
-        )
-    value = jnp.asarray(value)
-    if value.size != 1:
-        raise ValueError(
-            f"{name} returned an array of shape {value.shape}; return one number, such as its mean"
-        )
-    if jnp.iscomplexobj(value):
-        raise TypeError(f"{name} returned {value.dtype}; return a real number, such as abs(z)**2")
-    return value.reshape(())
 
 
 @dataclass(frozen=True)
@@ -98,6 +46,11 @@ class Objective:
     data_tree: Any  # None when there is no data
     dtype: DTypeLike  # of losses and metrics
     schedule: Callable[..., Any] | None = None  # if it reads a traced setting
+    projection: Callable[..., Any] | None = None
+    has_aux: bool = False
+    counts_steps: bool = False  # in the last leaf of the state
+    # The names of the aux in training (True) and in evaluation, once each has been traced.
+    aux_names: dict[bool, tuple[str, ...]] = field(default_factory=dict)
 
     def reads(self, name: str) -> bool:
         """Whether the loss or a metric asks for this."""
@@ -117,7 +70,8 @@ class Objective:
         batch: Leaves,
         key: chex.PRNGKey | None,
         training: bool,
-    ) -> tuple[jax.Array, Leaves]:
+    ) -> tuple[Leaves, Leaves]:
+        """The value with any aux, and the state after it."""
         packaging = self.layout.packaging
         weights, inner, outer = jax.tree.map(
             # A NumPy table cannot be indexed by a traced batch.
@@ -133,40 +87,49 @@ class Objective:
         offered = {**self.axes.values(point.hyper), "training": training}
         if outer is not None:
             offered["state"] = outer
+        if self.counts_steps and asks_for_step(function, self.data_tree is not None, name):
+            offered["step"] = point.state[-1]
         if "key" in wanted:
             assert key is not None
             offered["key"] = jax.random.wrap_key_data(key, impl="threefry2x32")
         named = {word: value for word, value in offered.items() if word in wanted}
         args = () if self.data_tree is None else (self.data_tree.unflatten(batch),)
-        if "state" in wanted and outer is None and inner is None and _needs(function, "state"):
+        if "state" in wanted and outer is None and inner is None and needs(function, "state"):
             raise TypeError(f"{name} takes `state`, but none was given; pass its start as state=")
+        aux: dict[str, Any] = {}
+        if has_aux := self.has_aux and name == "loss":
+            function = without_aux(function, inner, aux)
         value, inner = packaging.call(function, model, inner, *args, **named)
         if "state" in named and isinstance(value, tuple) and len(value) == 2:
             value, outer = value
         elif "state" in named and training:
             raise TypeError(
-                f"{name} takes `state` but returned a {type(value).__name__}; "
-                "return (value, new_state)"
+                f"{name} takes `state` but returned none; "
+                f"return (value, new_state{', aux' * has_aux})"
             )
-        state = self.layout.carried(weights, inner, outer) if training else point.state
-        return as_scalar(value, name).astype(self.dtype), state
+        if has_aux:
+            self.aux_names[training] = tuple(aux)
+        state = point.state
+        if training:
+            counter = [point.state[-1] + 1] if self.counts_steps else []
+            state = self.layout.carried(weights, inner, outer) + counter
+        return [as_scalar(x, name).astype(self.dtype) for x in (value, *aux.values())], state
 
     def train(
         self, point: Point, batch: Leaves, key: chex.PRNGKey | None
-    ) -> tuple[jax.Array, Leaves]:
-        """The loss in training mode, and the state after it."""
-        return self._call(self.loss, "loss", point, batch, key, training=True)
+    ) -> tuple[jax.Array, tuple[Leaves, Leaves]]:
+        """The loss in training mode; and the state after it, with the aux."""
+        (value, *aux), state = self._call(self.loss, "loss", point, batch, key, training=True)
+        return value, (state, aux)
 
-    def gradient(
-        self, point: Point, batch: Leaves, key: chex.PRNGKey | None
-    ) -> tuple[jax.Array, Leaves, Leaves]:
-        """The loss in training mode, the state after it, and the direction of steepest ascent."""
+    def gradient(self, point: Point, batch: Leaves, key: chex.PRNGKey | None) -> tuple[Any, ...]:
+        """The loss in training mode, the state after it, the steepest ascent, and each aux."""
 
         def loss(params: Leaves) -> Any:
             return self.train(point._replace(params=params), batch, key)
 
-        (value, state), grads = value_and_ascent(loss, point.params)
-        return value, list(map(_following, point.state, state)), grads
+        (value, (state, aux)), grads = value_and_ascent(loss, point.params)
+        return value, list(map(_following, point.state, state)), grads, *aux
 
     def factor(self, point: Point, step: jax.Array) -> jax.Array:
         assert self.schedule is not None
@@ -196,11 +159,13 @@ class Objective:
     def measure(
         self, point: Point, batch: Leaves, key: chex.PRNGKey | None, *, metrics: bool
     ) -> Leaves:
-        """The loss in evaluation mode, then each metric if asked."""
-        functions = {"loss": self.loss}
-        if metrics:
-            functions |= {f"metrics[{name!r}]": f for name, f in self.metrics.items()}
-        return [self._call(f, name, point, batch, key, False)[0] for name, f in functions.items()]
+        """The loss in evaluation mode, then each metric if asked, and then the aux."""
+        value, *aux = self._call(self.loss, "loss", point, batch, key, False)[0]
+        functions = {f"metrics[{name!r}]": f for name, f in self.metrics.items() if metrics}
+        scores = [
+            self._call(f, name, point, batch, key, False)[0][0] for name, f in functions.items()
+        ]
+        return [value, *scores, *aux]
 
 
 def _following(old: jax.Array, new: jax.Array) -> jax.Array:

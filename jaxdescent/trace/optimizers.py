@@ -21,7 +21,8 @@ from jaxdescent.methods.rules import RULES, Optimizer, adam, adamw
 from jaxdescent.trace.bundling import bundled, is_worth_bundling, unbundled_slots
 from jaxdescent.trace.cache import cached
 from jaxdescent.trace.checks import non_negative, one_of
-from jaxdescent.trace.objective import NeedsLossError, Objective, keywords
+from jaxdescent.trace.objective import NeedsLossError, Objective
+from jaxdescent.trace.signatures import keywords
 
 # These close over nothing and never call the loss, so tracing them again would show nothing new.
 _UNCHANGING = [*RULES.values(), *(getattr(optax, name, None) for name in RULES)]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,13 @@ from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Point
 from jaxdescent.core.timeline import Batching
 from jaxdescent.core.traced import Traced, trace, trace_each
+from jaxdescent.trace.after_update import extended, projected
+from jaxdescent.trace.checks import one_of
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.footprint import EVALUATION_BYTES, GRADIENT_BYTES, choose_blocks, streams
 from jaxdescent.trace.objective import Objective
 from jaxdescent.trace.optimizers import Factory, trace_optimizer
+from jaxdescent.trace.timing import steps_test_tol
 
 _BY_BATCHES = "pass eval_batch_size= for a mean over batches of that size, or raise `memory`"
 _BY_STEPS = "give a batch_size (and if need be an eval_batch_size), or raise `memory`"
@@ -31,6 +34,29 @@ def _refuse_unless_whole(gradient: Traced, data: Rows, memory: int | None) -> No
         )
 
 
+class Staged(NamedTuple):
+    program: Program
+    opt_state: Any  # see `Job`
+    score_names: tuple[str, ...]  # up to those on the test rows
+    aux: dict[str, int]  # for each aux of training, the score that has it on the data, or -1
+
+
+def _names(config: Config, objective: Objective) -> tuple[tuple[str, ...], dict[str, int]]:
+    """The last two fields of `Staged`, once the loss has been traced."""
+    evaluated = objective.aux_names.get(False, ())
+    if twice := config.metrics.keys() & evaluated:
+        raise ValueError(f"both metrics and the loss's aux have {min(twice)!r}; rename one of them")
+    losses = ["loss", "validation_loss"]
+    own = [f"aux/{name}" if name in losses else name for name in evaluated]
+    names = (*losses[: 1 + config.holds_out], *config.metrics, *own)
+    one_of("select", config.selected, names)
+    first = len(names) - len(own)
+    if config.holds_out:  # see `Program.in_order`
+        first = len(names) + (len(names) - 1) * bool(config.test.count)
+    columns = {name: first + place for place, name in enumerate(evaluated)}
+    return names, {name: columns.get(name, -1) for name in objective.aux_names.get(True, ())}
+
+
 def trace_program(
     config: Config,
     objective: Objective,
@@ -39,8 +65,8 @@ def trace_program(
     batching: Batching,
     schedule: Traced | None,
     memory: int | None,
-) -> tuple[Program, Any]:
-    """With `Job.opt_state`. `memory` is the budget in bytes, or None under a JAX transformation."""
+) -> Staged:
+    """`memory` is the budget in bytes, or None under a JAX transformation."""
     data, validation = config.folds[0] if config.folds else (config.data, config.validation)
     key, point, held_out = objective.key_shape, start, config.holds_out
 
@@ -81,8 +107,12 @@ def trace_program(
     loss_inputs = [(data.shapes(size), key) for size in sizes]
     own_schedule = trace(objective.factor, point, np.int32(0)) if objective.schedule else None
     factor = schedule and (own_schedule or schedule).outputs
-    init, update, to_evaluate, calls_loss, opt_state = trace_optimizer(
-        factory, objective, point, factor, loss_inputs
+    project = (
+        trace(functools.partial(projected, objective), point) if objective.projection else None
+    )
+    shapes = point, factor, loss_inputs
+    init, update, to_evaluate, calls_loss, opt_state = extended(
+        trace_optimizer(factory, objective, *shapes), project, config.average, *shapes
     )
     gradient_blocks = tol_blocks = None
     if not batching.size and calls_loss:
@@ -101,11 +131,13 @@ def trace_program(
         measure(data, "data", True)  # so that a fault of a metric is not laid on the rows
         raise ValueError(f"test cannot be scored ({error}); give it the shapes of data") from error
     patience = config.patience and np.asarray(min(config.patience, 2**31 - 1), np.int32)
+    score_names, aux = _names(config, objective)
     program = Program(
         init=init,
         gradient=gradient,
         update=update,
         to_evaluate=to_evaluate,
+        project=project,
         on_data=on_data,
         on_validation=measure(validation, "validation", True) if held_out else None,
         on_test=on_test,
@@ -115,8 +147,9 @@ def trace_program(
         gradient_blocks=gradient_blocks,
         tol_blocks=tol_blocks,
         update_calls_loss=calls_loss,
+        steps_test_tol=steps_test_tol(batching, config),
         has_keys=key is not None,
-        watched=config.score_names.index(config.selected) - held_out if patience else 0,
+        watched=score_names.index(config.selected) - held_out if patience else 0,
         sign=-1 if patience and config.mode == "max" else 1,
     )
-    return program, opt_state
+    return Staged(program, opt_state, score_names, aux)

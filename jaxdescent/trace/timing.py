@@ -12,6 +12,7 @@ from jaxdescent.core.timeline import Batching, Timeline, ceil_div, history_strid
 from jaxdescent.core.traced import Traced, trace
 from jaxdescent.methods.schedules import SCHEDULES
 from jaxdescent.trace.config import Config
+from jaxdescent.trace.loaders import UNKNOWN_EPOCH
 
 MOST_STEPS = 2**31 - 2**20  # the clock counts in 32 bits, and reads a chunk ahead
 HISTORY_LENGTH = 1000
@@ -20,6 +21,8 @@ SNAPSHOT_STEPS = 16  # a snapshot of the params costs about as much as a step's 
 
 
 def read_batching(rows: int, config: Config) -> Batching:
+    if config.loader is not None:
+        return Batching(rows * (config.loader.length or UNKNOWN_EPOCH), rows, True, False)
     size = config.batch_size
     if size is not None and size > rows and config.drop_last:
         raise ValueError(
@@ -28,6 +31,11 @@ def read_batching(rows: int, config: Config) -> Batching:
         )
     whole = size is None or size >= rows
     return Batching(rows, None if whole else size, config.drop_last, config.shuffle)
+
+
+def steps_test_tol(batching: Batching, config: Config) -> bool:
+    """In batch descent a step has the whole gradient anyway, though not that at an average."""
+    return config.tol is not None and not batching.size and config.average is None
 
 
 def _multiple(least: int, of: int | None) -> int:
@@ -49,21 +57,21 @@ def read_timeline(
     snapshot = min(history_stride(steps, epoch, HISTORY_LENGTH), 4096)
     if steps > 2 * SNAPSHOT_STEPS and not config.record_params:
         snapshot *= ceil_div(SNAPSHOT_STEPS, snapshot)
-    evaluations = any((config.holds_out, config.metrics, config.patience, config.eval_every))
-    evaluate_every = min(config.eval_every or epoch, steps) if evaluations else 0
+    period = min(config.eval_every or epoch, steps)
+    on_data = config.metrics, config.patience, config.eval_every, config.selected != "loss"
+    evaluate_every = period if config.holds_out or (any(on_data) and not config.loader) else 0
     evaluation_stride = evaluate_every and evaluate_every * ceil_div(
         ceil_div(steps, evaluate_every), length
     )
     if earlier.get("evaluation_stride", steps) % (config.eval_every or epoch) == 0:
         evaluation_stride = _multiple(evaluation_stride, earlier.get("evaluation_stride"))
-    if not config.patience:
+    if not config.patience and config.callback is None:
         evaluate_every = evaluation_stride  # one that the history drops would serve nothing
-    # In batch descent each step tests its own gradient, which leaves only the last params.
-    check_every = 0 if config.tol is None else epoch if batching.size else steps
+    # Steps that test their own gradient leave only the last params to check.
+    check_every = 0 if config.tol is None else steps if steps_test_tol(batching, config) else epoch
     rungs = tuple(sorted({steps >> n for n in range(1, config.halvings + 1)} - {0}))
-    return Timeline(
-        steps, batching, stride, snapshot, check_every, evaluate_every, evaluation_stride, rungs
-    )
+    periods = stride, snapshot, check_every, evaluate_every, evaluation_stride
+    return Timeline(steps, batching, *periods, rungs, period * (config.callback is not None))
 
 
 def trace_schedule(schedule: Any, steps: int, dtype: DTypeLike) -> Traced | None:

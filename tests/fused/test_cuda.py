@@ -246,7 +246,7 @@ def test_a_gpu_compiles_one_training_program_and_ends_each_run_as_the_cpu_does(
 
     def spying(self, tile, *args):
         advance(self, tile, *args)
-        kernels.add(self.kernel)
+        kernels.add(args[0].kernels)
         assert tile.unread is not None, "the next chunk is queued before this one is read"
 
     request.getfixturevalue("as_if_on_an_a100")
@@ -271,9 +271,10 @@ def test_the_solvers_that_a_graph_can_hold_agree_with_the_librarys():
 def test_pruning_saves_time_where_a_card_is_full(as_if_on_an_a100, monkeypatch):
     work, advance = [], wave.Waves._advance
 
-    def counting(self, tile, chunk, segments):
+    def counting(self, tile, ready):
+        segments = ready.segments
         work.append(self.engine.width * segments.full.sum())
-        advance(self, tile, chunk, segments)
+        advance(self, tile, ready)
 
     monkeypatch.setattr(wave.Waves, "_advance", counting)
     rates = np.geomspace(1e-4, 1e-2, 64)

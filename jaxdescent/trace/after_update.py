@@ -1,0 +1,107 @@
+"""What follows the optimizer's update in a step: a projection, and an average of the weights."""
+
+import numbers
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdescent.core.state import Leaves, Point
+from jaxdescent.core.traced import Traced, trace, trace_each
+from jaxdescent.trace.frameworks import unpack
+from jaxdescent.trace.objective import Objective
+from jaxdescent.trace.optimizers import Parts
+from jaxdescent.trace.signatures import given_its_settings
+
+
+def projected(objective: Objective, point: Point) -> Leaves:
+    """The trained leaves after the caller's projection, which sees the whole params."""
+    layout = objective.layout
+    # In half precision it would round away the small updates that the float32 copies keep.
+    slots = [
+        replace(slot, dtype=point.params[slot.index].dtype) if slot.role == "trained" else slot
+        for slot in layout.slots
+    ]
+    params = replace(layout, slots=tuple(slots)).rebuild(point.params, point.state)[0]
+    result = given_its_settings(objective.projection, objective.axes.values(point.hyper))(params)
+    leaves, tree = jax.tree.flatten(unpack(result)[1])
+    if tree != (wanted := layout.tree.children()[0]):
+        raise TypeError(
+            f"projection returned {tree}, but the params are {wanted}; return them in the same "
+            "structure"
+        )
+    trained = [jnp.asarray(x) for x, s in zip(leaves, slots, strict=False) if s.role == "trained"]
+    for name, new, old in zip(layout.trained_names, trained, point.params, strict=True):
+        if new.shape != old.shape:
+            raise ValueError(
+                f"projection returned shape {new.shape} for {name}, which has shape {old.shape}; "
+                "keep each shape"
+            )
+    return [new.astype(old.dtype) for new, old in zip(trained, point.params, strict=True)]
+
+
+def _running_mean() -> optax.GradientTransformation:
+    def update(params: optax.Params, state: Any, _: Any = None) -> Any:
+        count = optax.safe_increment(state[0])
+        mean = optax.incremental_update(params, state[1], 1 / count)
+        return mean, (count, mean)
+
+    return optax.GradientTransformation(lambda params: (jnp.zeros((), jnp.int32), params), update)  # type: ignore[arg-type]
+
+
+def read_average(average: Any) -> optax.GradientTransformation | None:
+    if average is None or isinstance(average, optax.GradientTransformation):
+        return average
+    if isinstance(average, str) and average.lower() == "polyak":
+        return _running_mean()
+    if isinstance(average, numbers.Real) and 0 < float(average) < 1:
+        return optax.ema(float(average))
+    raise ValueError(
+        f"average is {average!r}; give a decay between 0 and 1 such as 0.99, 'polyak' for the mean "
+        "over all the steps, or a transformation such as optax.ema(0.99)"
+    )
+
+
+def extended(
+    parts: Parts,
+    project: Traced | None,
+    average: optax.GradientTransformation | None,
+    point: Point,
+    factor: Any,
+    loss_inputs: list[Any],
+) -> Parts:
+    """The optimizer's parts with both. The average and its state follow the optimizer's state."""
+    if project is None and average is None:
+        return parts
+    own_init, own_update, own_evaluate, calls_loss, slots = parts
+    own = len(own_init.outputs)
+    averages = average and jax.eval_shape(lambda p: (p, average.init(p)), point.params)
+    tree = jax.tree.structure(averages)
+
+    def init(point: Point) -> Leaves:
+        if average is None:
+            return own_init(point)
+        return own_init(point) + jax.tree.leaves((point.params, average.init(point.params)))
+
+    def update(point: Point, opt_state: Leaves, *rest: Any) -> tuple[Leaves, Leaves]:
+        params, state = own_update(point, opt_state[:own], *rest)
+        params = project(point._replace(params=params)) if project else params
+        if average is None:
+            return params, state
+        latest = own_evaluate(params, state) if own_evaluate else params
+        after = jax.tree.leaves(average.update(latest, tree.unflatten(opt_state[own:])[1], params))
+        return params, state + [
+            x.astype(old.dtype) for x, old in zip(after, opt_state[own:], strict=True)
+        ]
+
+    first = trace(init, point)
+    args = point, first.outputs, point.hyper[0], point.params, factor
+    step = trace_each(
+        update, [(*args, inputs) for inputs in (loss_inputs if calls_loss else [None])]
+    )
+    if average is None:
+        return first, step, own_evaluate, calls_loss, slots
+    mean = trace(lambda _, state: tree.unflatten(state[own:])[0], point.params, first.outputs)
+    return first, step, mean, calls_loss, slots

@@ -1,0 +1,161 @@
+"""Projections, averaged weights and the best params seen."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize
+
+import jaxdescent as jd
+from tests.common import batches_of, descend, line_loss, optax_path, q, regression
+
+RNG = np.random.default_rng(0)
+A, B = RNG.standard_normal((30, 6)).astype("f4"), RNG.standard_normal(30).astype("f4")
+PARAMS, DATA = regression()
+
+
+def misfit(w):
+    return jnp.mean((A @ w - B) ** 2) / 2
+
+
+@pytest.mark.parametrize("engine", ["xla", "fused"])
+def test_bounds_agree_with_scipy(engine):
+    result = jd.sweep(
+        misfit,
+        np.ones(6),  # outside them
+        projection=optax.projections.projection_box,
+        grid={"lower": [0.0, -0.05], "upper": [0.1]},
+        optimizer="sgd",
+        learning_rates=[0.3],
+        steps=2000,
+        tol=1e-6,
+        engine=engine,
+    )
+    assert len(result.parts) == 1
+    for lower, run in result.best_by("lower").items():
+        expected = optimize.lsq_linear(A.astype(float), B, (lower, 0.1), "bvls")
+        assert run.status == "converged" and expected.active_mask.any()
+        assert_allclose(run.params, expected.x, atol=1e-5)
+
+
+def test_the_simplex_agrees_with_scipy_though_the_start_scores_better():
+    def risk(w):
+        return 1e4 * jnp.mean((A @ w) ** 2)
+
+    total = {"type": "eq", "fun": lambda w: w.sum() - 1}
+    expected = optimize.minimize(
+        lambda w: np.mean((A @ w) ** 2),
+        np.ones(6) / 6,
+        bounds=[(0, 1)] * 6,
+        constraints=total,
+        tol=1e-12,
+    )
+    result = jd.tune(
+        risk,
+        np.zeros(6),
+        projection=optax.projections.projection_simplex,
+        optimizer="sgd",
+        steps=200,
+        restore_best=True,
+    )
+    assert "no_progress" not in result.verdict.flags
+    assert_allclose(result.best.params, expected.x, atol=1e-3)
+    assert_allclose([run.params.sum() for run in (result[0], result[-1])], 1, rtol=1e-5)
+
+
+def test_tol_on_batches_and_on_large_params():
+    def nearest(w, rows):
+        return jnp.mean(q(w - rows))
+
+    call = {"optimizer": "sgd", "projection": jax.nn.relu, "tol": 1e-6}
+    run = jd.fit(
+        nearest, 1.0, -np.arange(1.0, 9), learning_rate=0.2, batch_size=4, epochs=9, **call
+    )
+    assert (run.status, run.params) == ("converged", 0)
+    # Its gradient is lost in w - gradient.
+    assert (
+        jd.minimize(lambda w: 1e-4 * w, 1e5, learning_rate=1, steps=2, **call).status == "finished"
+    )
+
+
+def test_a_projection_sees_all_the_params_and_keeps_the_float32_copy():
+    start = {"w": jnp.ones((), jnp.bfloat16), "least": 0.9375}
+
+    def above(p):
+        return {"w": jnp.maximum(p["w"], p["least"]), "least": 0.0}
+
+    def fit():
+        call = {"projection": above, "trainable": {"w": True, "least": False}}
+        return descend(lambda p: p["w"], start, 0.001, steps=100, **call).params
+
+    assert fit() == jax.jit(fit)() == {"w": 0.9375, "least": 0.9375}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"projection": lambda w: None}, "projection returned.*same structure"),
+        ({"projection": lambda w: w * np.ones(2)}, r"projection returned shape \(2,\)"),
+        ({"projection": (0, 1)}, "projection is.*give a function"),
+        ({"average": 1}, "average is 1; give a decay"),
+        ({"restore_best": "yes"}, "restore_best is 'yes'"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        descend(steps=1, **options)
+
+
+@pytest.mark.parametrize(
+    ("average", "engine"), [(0.8, "fused"), (optax.ema(0.8), "xla"), ("polyak", "fused")]
+)
+def test_averages_are_evaluated_and_returned(average, engine):
+    call = {"learning_rate": 0.1, "batch_size": 8, "shuffle": False, "validation": DATA}
+    call |= {"average": average, "engine": engine, "optimizer": optax.adam}
+    half = jd.fit(line_loss, PARAMS, DATA, epochs=2, **call)
+    run = jd.fit(line_loss, PARAMS, DATA, epochs=4, resume=half, **call)
+    path, state = optax_path(line_loss, PARAMS, batches_of(DATA, 8, 4), optax.adam(0.1))
+    weights = np.ones(12) if average == "polyak" else 0.8 ** np.arange(12)[::-1]
+    mean = jax.tree.map(lambda x: np.average(x[1:], 0, weights), path)
+    assert_allclose(run.params["w"], mean["w"], rtol=1e-5)
+    assert_allclose([run.loss, run.history.validation_loss[-1]], line_loss(mean, DATA), rtol=1e-5)
+    assert_allclose(run.opt_state[0].mu["w"], state[0].mu["w"], rtol=1e-4)
+
+
+def test_tol_is_met_by_the_average_that_is_returned():
+    run = descend(steps=1000, tol=0.01, average="polyak")
+    assert run.status == "converged" and 0.009 < run.params < 0.01
+
+
+def test_an_average_stays_on_its_sphere():
+    call = {"projection": optax.projections.projection_l2_sphere, "average": "polyak"}
+    run = descend(lambda w: w[0], np.array([1.0, 1]), steps=5, **call)
+    assert np.linalg.norm(run.params) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("goal", "options", "steps", "best_step"),
+    [
+        (0.25, {"restore_best": True}, 9, 2),
+        (0.25, {"patience": float("inf"), "history_length": 2}, 9, 2),
+        (0.25, {"patience": 3}, 5, 2),
+        (2, {"restore_best": True}, 9, 0),
+        (0, {"restore_best": True, "eval_every": 4}, 9, 9),
+        (0.5**8, {"restore_best": True, "eval_every": 4}, 9, 8),
+        (0.25, {}, 9, 9),
+    ],
+)
+def test_best_step_is_that_of_the_params(goal, options, steps, best_step):
+    call = {
+        "metrics": {"off": lambda w, step: jnp.abs(w - goal) + 0 * step},
+        "select": "off",
+        "mode": "min",
+    }
+
+    def fit():
+        return descend(steps=9, **call | options)
+
+    for run in fit(), *([jax.jit(fit)()] if "eval_every" in options else []):
+        assert (run.steps, run.best_step, run.params) == (steps, best_step, 0.5**best_step)

@@ -1,0 +1,196 @@
+import itertools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxdescent as jd
+from jaxdescent.runtime import feed
+from jaxdescent.trace import loaders
+from tests.common import batches_of, cpu_only, library, line_loss, optax_path, regression
+
+PARAMS, DATA = regression()
+EPOCH = batches_of(DATA, 8, 1)  # of 8, 8 and 6 rows
+
+
+def fit(data, **options):
+    return jd.fit(line_loss, PARAMS, data, **{"learning_rate": 0.1, "optimizer": "sgd"} | options)
+
+
+def by_optax(batches, rate=0.1):
+    return optax_path(line_loss, PARAMS, batches, optax.sgd(rate))[0]["w"][-1]
+
+
+class Tensor:
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+
+class TorchLike:
+    """It has a length, gives lists of tensors, and writes each batch over the last."""
+
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        buffers = [np.zeros_like(x, float) for x in EPOCH[0]]
+        for batch in EPOCH:
+            for buffer, x in zip(buffers, batch, strict=True):
+                buffer[: len(x)] = x
+            yield [Tensor(buffer[: len(batch[0])]) for buffer in buffers]
+
+
+class Rewinding:
+    def __iter__(self):
+        self.left = list(EPOCH)
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop(0)
+
+
+def with_grain():
+    rows = library("grain").MapDataset.source(list(zip(*DATA, strict=True)))
+    return rows.batch(8).to_iter_dataset()
+
+
+@pytest.mark.parametrize(
+    ("make", "budget"),
+    [
+        (TorchLike, {"epochs": 4, "engine": "fused"}),
+        (Rewinding, {"epochs": 4}),
+        (with_grain, {"epochs": 4}),
+        (lambda: lambda: EPOCH, {"steps": 12}),
+        (lambda: itertools.cycle(EPOCH), {"steps": 12}),
+        (lambda: (batch for batch in EPOCH * 4), {"epochs": 1}),
+        (lambda: iter(jax.device_put(EPOCH * 4)), {"epochs": 1}),
+    ],
+)
+def test_every_kind_trains_as_optax_does(make, budget):
+    run = fit(make(), **budget)
+    assert_allclose(run.params["w"], by_optax(EPOCH * 4), rtol=1e-5)
+    assert run.steps == 12 and run.loss == run.history.loss[-2] == run.history.loss[-1]
+
+
+@settings(max_examples=8)
+@given(st.lists(st.sampled_from([4, 4, 3, 1]), max_size=12), st.integers(1, 5))
+def test_short_batches_anywhere(sizes, history_length):
+    batches = [
+        jax.tree.map(lambda x, n=n, s=s: x[n : n + s], DATA) for n, s in enumerate([4, *sizes])
+    ]
+    run = fit(iter(batches), steps=len(batches), history_length=history_length)
+    assert_allclose(run.params["w"], by_optax(batches), rtol=1e-4, atol=1e-6)
+
+
+def test_all_runs_see_the_same_batches_and_no_more_are_taken():
+    def noisy(params, batch, key):
+        return line_loss(params, batch) + 0 * jax.random.normal(key), {"top": batch[1].max()}
+
+    stream = iter(EPOCH * 3)
+    call = {"optimizer": "sgd", "steps": 7, "seeds": 3, "has_aux": True}
+    result = jd.sweep(
+        noisy, PARAMS, stream, learning_rates=[0.01, 0.1], validation=iter(EPOCH), **call
+    )
+    assert len(list(stream)) == 2
+    for place, seed in np.ndindex(2, 3):
+        run = result[place, seed]
+        assert_allclose(run.params["w"], by_optax((EPOCH * 3)[:7], run.learning_rate), rtol=1e-5)
+        assert run.validation_loss == pytest.approx(float(line_loss(run.params, DATA)), rel=1e-5)
+    assert_allclose(
+        run.history.aux["top"], [y.max() for _, y in (*EPOCH, *EPOCH, EPOCH[0], EPOCH[0])]
+    )
+
+
+@cpu_only
+def test_a_slow_or_long_loader_gives_the_same_bits(monkeypatch):
+    expected = fit(lambda: EPOCH, epochs=40, history_length=10)
+    monkeypatch.setattr(feed, "FETCH_SECONDS", -1)
+    monkeypatch.setattr(loaders, "AHEAD_BYTES", 1)
+    assert_array_equal(
+        fit(lambda: EPOCH, epochs=40, history_length=10).history.loss, expected.history.loss
+    )
+
+
+def test_resuming_finds_its_place():
+    batches = [jax.tree.map(lambda x, n=n: x[n : n + 4], DATA) for n in range(9)]
+    expected, stream = by_optax(batches), iter(batches)
+    half = fit(stream, steps=4)
+    most = fit(stream, steps=7, resume=half)
+    for data, earlier in (stream, most), (iter(batches), most), (lambda: batches, half):
+        assert_allclose(fit(data, steps=9, resume=earlier).params["w"], expected, rtol=1e-5)
+
+
+def broken():
+    yield from EPOCH[:2]
+    raise OSError("a bad file")
+
+
+@pytest.mark.parametrize(
+    ("make", "budget", "message"),
+    [
+        (lambda: iter(EPOCH[:2]), {"steps": 5}, "ended after 2 batches, but the budget is 5"),
+        (lambda: (b for b in EPOCH[:2]), {"epochs": 2}, "ended after 2 batches.*fresh iterator"),
+        (
+            lambda: iter([*EPOCH[:2], DATA]),
+            {"steps": 5},
+            r"data\[0\] is float32\[22, 3\] in batch 3",
+        ),
+        (
+            lambda: iter([*EPOCH[:2], (DATA[0][:8, :2], DATA[1][:8])]),
+            {"steps": 5},
+            r"\[8, 2\] in batch 3",
+        ),
+        (lambda: iter([*EPOCH[:2], DATA[0]]), {"steps": 5}, "batch 3 of data.*same structure"),
+        (
+            lambda: type("Liar", (TorchLike,), {"__len__": lambda _: 2})(),
+            {"epochs": 2},
+            "should have 2",
+        ),
+        (broken, {"steps": 5}, "a bad file"),
+    ],
+)
+def test_a_fault_keeps_the_steps_before_it(make, budget, message, tmp_path):
+    with pytest.raises((ValueError, OSError), match=message) as caught:
+        fit(make(), checkpoint=tmp_path, **budget)
+    run = caught.value.partial
+    assert (run.status, run.steps) == ("interrupted", 2) and np.isfinite(run.loss)
+    assert_allclose(run.params["w"], by_optax(EPOCH[:2]), rtol=1e-5)
+    if message == "a bad file":
+        again = fit(iter(EPOCH * 2), checkpoint=tmp_path, **budget)
+        assert_allclose(again.params["w"], by_optax((EPOCH * 2)[:5]), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"cv": 3}, {"batch_size": 4}, {"tol": 0.1}, {"patience": 2}, {"metrics": {"m": line_loss}}],
+)
+def test_what_needs_all_the_rows_is_refused_before_a_batch_is_taken(options):
+    stream = iter(EPOCH)
+    with pytest.raises(
+        ValueError, match=f"{next(iter(options))} was given, but data is an iterator"
+    ):
+        jd.sweep(line_loss, PARAMS, stream, learning_rates=[0.1], steps=3, **options)
+    assert len(list(stream)) == 3
+    with pytest.raises(ValueError, match=r"data gave no batches.*used up"):
+        fit(stream, steps=1)
+
+
+def test_searches_need_a_loader():
+    call = {"optimizer": "sgd", "steps": 16, "validation": DATA}
+    with pytest.raises(ValueError, match="can be read only once") as caught:
+        jd.tune(line_loss, PARAMS, itertools.cycle(EPOCH[:2]), **call)
+    assert caught.value.partial.best.validation_loss < 0.1
+    assert jd.tune(line_loss, PARAMS, lambda: EPOCH[:2], **call).best.validation_loss < 0.02
+    table = jd.compare(
+        line_loss, PARAMS, lambda: EPOCH[:2], optimizers=["sgd"], steps=16, seeds=1, fresh_seeds=2
+    )
+    assert table.standings[0].score < 0.02 and table.standings[0].steps_to_target < 16
