@@ -146,9 +146,7 @@ def iterators(steps=20_000):
             return sweeping(*task, batches(data, steps), steps=steps, **options)()
 
         calls = python_loop(loss, params, data, steps), ours
-        np.testing.assert_allclose(
-            np.median(calls[0]()), np.median(ours(history_length=steps)), rtol=0.05
-        )
+        np.testing.assert_allclose(calls[0]()[0], ours(history_length=steps)[0], rtol=0.02)
         cold, warm = timing.alternate(calls, 1, cold=True), timing.alternate(calls, 4)
         ratios.append(warm[0] / warm[1])
         print(f"{name}, {rows} rows: {ratios[-1]:.1f}x warm, {cold[0] / cold[1]:.1f}x cold")

@@ -1,8 +1,9 @@
 import importlib
 
+import jax
 import numpy as np
 
-from tests.common import distance, library
+from tests.common import ROOT, distance, library
 
 
 def main_of(name):
@@ -48,3 +49,37 @@ def test_optuna_batches():
     library("optuna")
     study = importlib.import_module("examples.optuna_batches").main(2, 8, epochs=2)
     assert len(study.trials) == 16 and study.best_value < 0.5
+
+
+def test_tensorboard_reads_back_what_was_logged(tmp_path):
+    events = library("tensorboard.backend.event_processing.event_accumulator")
+    result = importlib.import_module("examples.tensorboard_log").main(tmp_path)
+    logged = events.EventAccumulator(str(tmp_path / "rate 0.01"), {"tensors": 0}).Reload()
+    entries, run = logged.Tensors("validation_loss"), result[2]
+    assert run.status == "interrupted" and run.metrics["accuracy"] > 0.95
+    assert [entry.step for entry in entries] == run.history.evaluation_step.tolist()
+    values = [entry.tensor_proto.float_val[0] for entry in entries]
+    assert values == run.history.validation_loss.tolist()
+
+
+def test_mnist1d():
+    library("mnist1d")
+    example = importlib.import_module("examples.mnist1d_table")
+    assert 28 < example.main(["logistic"], steps=500)["accuracy"].item() < 35
+    published_sizes = [410, 15_210, 5210, 5134]
+    for (model, start, _), size in zip(example.MODELS.values(), published_sizes, strict=True):
+        params = jax.eval_shape(start, jax.random.key(0))
+        assert sum(leaf.size for leaf in jax.tree.leaves(params)) == size
+        assert jax.eval_shape(model, params, np.zeros((3, 40))).shape == (3, 10)
+
+
+def test_the_notebook_shows_a_bar_tables_and_a_plot():
+    nbformat, nbclient = library("nbformat"), library("nbclient")
+    notebook = nbclient.execute(
+        nbformat.read(ROOT / "examples/digits.ipynb", 4), kernel_name="python3"
+    )
+    swept, best, frame, plot = (cell.outputs for cell in notebook.cells if "outputs" in cell)
+    assert {output.name for output in swept[:-1]} == {"stdout"} and "step/s" in swept[0].text
+    for outputs, words in (swept, "Best rate"), (best, "test_accuracy"), (frame, "seed"):
+        assert "<table" in outputs[-1].data["text/html"] and words in outputs[-1].data["text/html"]
+    assert "image/png" in plot[-1].data

@@ -238,6 +238,7 @@ class CpuEngine:
         return jax.tree.map(packed, lanes)
 
     def unload(self, tile: Any) -> Any:
-        return jax.tree.map(
-            lambda x: np.moveaxis(x, -1, 1).reshape(self.width, *x.shape[1:-1]), tile
-        )
+        def unpacked(x: np.ndarray) -> np.ndarray:  # np.moveaxis is slow enough to show
+            return x.transpose(0, -1, *range(1, x.ndim - 1)).reshape(self.width, *x.shape[1:-1])
+
+        return jax.tree.map(unpacked, tile)

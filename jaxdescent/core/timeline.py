@@ -100,7 +100,8 @@ class Timeline:
     def segments(self, start: int, stop: int, short: Sequence[int] = ()) -> Segments:
         """`short` has the steps at which a loader's short batches end."""
         cuts = [np.arange((start // p + 1) * p, stop, p) for p in self._periods()]
-        end = np.unique(np.concatenate([*cuts, [*short, stop]]))
+        end = np.concatenate([*cuts, [*short, stop]])
+        end = np.unique(end) if len(cuts) > 1 or short else end
         begin = np.concatenate([[start], end[:-1]])
 
         def due(period: int) -> np.ndarray:

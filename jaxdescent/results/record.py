@@ -1,5 +1,6 @@
 """What one run holds, and what the arrays of many mean."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -150,10 +151,14 @@ class RunRecord:
     progress: tuple[Progress, ...] = ()  # for `resume`. No part of the pytree, so JAX drops it
 
 
-def to_device(array: np.ndarray) -> Any:
-    """A JAX array, unless that would narrow it: float64 that was saved while x64 was on."""
-    return (
-        jax.device_put(array)
-        if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-        else array
+def to_device(tree: Any) -> Any:
+    """With JAX arrays, unless that would narrow one: float64 that was saved while x64 was on."""
+    leaves, structure = jax.tree.flatten(tree)
+    fits = [
+        isinstance(x, np.ndarray) and jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype
+        for x in leaves
+    ]
+    placed = iter(jax.device_put(list(itertools.compress(leaves, fits))))  # at once, for speed
+    return structure.unflatten(
+        next(placed) if fit else x for x, fit in zip(leaves, fits, strict=True)
     )

@@ -86,7 +86,7 @@ def filled(slots: Any, leaves: Any) -> Any:
 def _opt_state_of(progress: Progress, lane: int) -> Any:
     for row in np.flatnonzero(progress.paused.lanes == lane):
         state = filled(progress.opt_state, [leaf[row, ...] for leaf in progress.paused.state])
-        return jax.tree.map(lambda x: x if key_impl(x) else to_device(np.array(x)), state)
+        return to_device(jax.tree.map(lambda x: x if key_impl(x) else np.array(x), state))
     return None
 
 
@@ -130,7 +130,7 @@ def _on_device(layout: Layout, params: Any, state: Any) -> Any:
     # Narrowed on the host, where that needs no compiling.
     dtypes = [slot.dtype for slot in layout.slots if slot.role == "trained"]
     narrowed = [p.astype(dtype) for p, dtype in zip(params, dtypes, strict=True)]
-    return jax.tree.map(to_device, (narrowed, state))
+    return to_device((narrowed, state))
 
 
 def traced_run(part: Part, rate: chex.Numeric | None, opt_state: Any) -> Run:

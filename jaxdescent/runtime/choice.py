@@ -1,7 +1,7 @@
 """Which engine runs a job, how wide its tiles are, and why. Only shapes and operations count.
 
-The estimates need only be right to a factor of two or so. On the CPU they were fitted to the
-benchmarks' workloads, on a 4 GHz core with AVX-512; on a GPU they are those of a data-centre card.
+The estimates need only be right to a factor of two or so. They are for a 4 GHz core with AVX-512,
+and for a data-centre card. `benchmarks.engines` checks the choices on the CPU.
 """
 
 import dataclasses
@@ -211,7 +211,7 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
         return xla, "it was asked for"
     if not machine.is_cpu:
         if asked == "auto" and not FUSED_ON_GPU:
-            return xla, "the fused kernel has not yet been proved on a GPU"
+            return xla, "the fused kernel is unproved on a GPU"
         reason = "it was asked for" if asked == "fused" else "a lane fits in shared memory"
         return gpu_engine(job, machine), reason
     fused, cost = _cpu_engine(job, machine), step_cost(job)

@@ -28,13 +28,13 @@ def blank_window(job: Job, capacity: int) -> Leaves:
 class Feed:
     """It never reads past the budget, so the rest of an iterator stays the caller's."""
 
-    def __init__(self, job: Job, capacity: int, start: int, is_replay: bool):
+    def __init__(self, job: Job, capacity: int, start: int, is_replay: bool, tail: int):
         assert job.loader is not None
         self._job, self._capacity = job, capacity
         self._batches = job.loader.batches(start, job.timeline.steps, is_replay)
         self._held: Leaves | None = None  # a batch that must open the next window
         self._error: Exception | None = None
-        self._tail, self._sizes = 0, set[int]()
+        self._tail, self._sizes = tail, set[int]()
 
     def _next(self) -> Leaves:
         batch, self._held = self._held or next(self._batches), None

@@ -184,7 +184,7 @@ class Ledger:
                 total[lanes, first : last + 1] += sums[rows, :count]
         for path, params in zip(self.outcome.path, log.params, strict=True):
             path[lanes, first + 1 : last + 2] = params[rows, :count]
-        evaluated = np.unique(segments.evaluation_slot[segments.evaluation == 1])
+        evaluated = segments.evaluation_slot[segments.evaluation == 1]
         for column, scores in enumerate(log.scores):
             entries = scores[rows[:, None], evaluated - segments.evaluation_slot[0]]
             self.outcome.evaluations[lanes[:, None], evaluated, column] = entries

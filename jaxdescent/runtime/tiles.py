@@ -20,7 +20,7 @@ def take(tree: chex.ArrayTree, index: Any) -> Any:
 
 
 def concatenate(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
+    return jax.tree.map(lambda *x: np.concatenate(x), *trees) if trees[1:] else trees[0]
 
 
 def padded(items: np.ndarray, width: int) -> np.ndarray:

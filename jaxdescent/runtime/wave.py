@@ -46,8 +46,10 @@ def _among(wanted: np.ndarray, function: Any, lanes: Any, otherwise: np.ndarray)
 class Waves:
     def __init__(self, job: Job, plan: Plan, ledger: Ledger, pool: Executor):
         self.job, self.plan, self.ledger, self.pool = job, plan, ledger, pool
-        self.engine, self.kernels = plan.engine, Kernels(job, plan, pool)
-        self._by_tail = {0: self.kernels}
+        left = job.timeline.steps - int(ledger.outcome.steps.max())
+        self._tail = job.loader.short_size(left) if job.loader else 0
+        self._by_tail = dict[int, Kernels]()
+        self.engine, self.kernels = plan.engine, self._taking(self._tail)
         self.step = 0  # that all the tiles have reached
         self.tiles: list[Tile] = []
         self.is_whole = True  # False while lanes are being moved, when nothing may be saved
@@ -127,19 +129,18 @@ class Waves:
             self.ledger.write_log(tile.lanes[rows], rows, log, segments)
             tile.live &= log.status[: len(tile.lanes), 0] == RUNNING
 
-    def _write_results(self, tile: Tile) -> None:
+    def _write_results(self, tile: Tile, part: Callable[[Lane], Lane] = results_of) -> Lane:
         self._read_log(tile)
-        self.ledger.write_result(tile.lanes, tile.on_host(self.engine, results_of))
+        self.ledger.write_result(tile.lanes, state := tile.on_host(self.engine, part))
+        return state
 
     def write_results(self) -> None:
         for tile in self.tiles:
             self._write_results(tile)
 
     def _drain(self, tiles: list[Tile]) -> tuple[np.ndarray, Lane]:
-        for tile in tiles:
-            self._write_results(tile)
-        lanes = np.concatenate([tile.lanes[tile.live] for tile in tiles])
-        return lanes, concatenate([take(tile.on_host(self.engine), tile.live) for tile in tiles])
+        states = [take(self._write_results(tile, lambda lane: lane), tile.live) for tile in tiles]
+        return np.concatenate([tile.lanes[tile.live] for tile in tiles]), concatenate(states)
 
     def _repack(self, always: bool = False) -> None:
         """Drop stopped lanes wherever that saves a tile, or `always`."""
@@ -196,9 +197,9 @@ class Waves:
         if tail not in self._by_tail:
             try:
                 self._by_tail[tail] = Kernels(self.job, self.plan, self.pool, tail)
-            except UnsupportedError:
-                raise
             except Exception as error:  # the loss may take one size of batch only
+                if not tail or isinstance(error, UnsupportedError):
+                    raise
                 error.add_note(f"This was on a short batch of data, with {tail} rows.")
                 raise Halted(error) from None
         return self._by_tail[tail]
@@ -262,9 +263,8 @@ class Waves:
 
     def run(self, after_chunk: Callable[[], None]) -> None:
         job, pauses = self.job, {tile.step for tile in self.tiles}
-        feed = (
-            Feed(job, self.plan.capacity, self.step, self.ledger.is_replay) if job.loader else None
-        )
+        place = self.step, self.ledger.is_replay, self._tail
+        feed = Feed(job, self.plan.capacity, *place) if job.loader else None
         ready = self._prepare(self.step, pauses, feed) if self.tiles else None
         while ready and self.tiles:
             if isinstance(ready, Halted):

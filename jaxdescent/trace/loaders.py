@@ -15,6 +15,7 @@ from jaxdescent.core.state import Leaves
 from jaxdescent.trace.data import as_array, in_order_of, read_rows
 
 AHEAD_BYTES = 2**25  # of a first pass that is read only to count it
+PEEKED = 512  # batches, at most, in which a short one is looked for before compiling
 UNKNOWN_EPOCH = 100  # steps that stand for an epoch where its length is not known
 _AFRESH = "pass a loader, or a function that returns a fresh iterator"
 
@@ -41,6 +42,11 @@ def _drawn_from(iterator: Iterator[Any]) -> Iterator[Any]:
             yield next(iterator)
 
 
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
+
+
 class Loader:
     """`first` is its first batch, which all the others must be like, though they may be shorter."""
 
@@ -56,6 +62,7 @@ class Loader:
         self._originals = rows.tree.flatten_up_to(self.example)
         self._kinds = [(leaf.shape, leaf.dtype) for leaf in leaves]
         self._ahead: deque[Leaves] | None = deque([leaves])  # None once training has had them
+        self._short = 0
         self.length = self._stated_length() or (self._counted() if by_epochs else None)
 
     @property
@@ -99,6 +106,20 @@ class Loader:
         if count > max(room, 1):
             self._ahead = None
         return count
+
+    def short_size(self, steps: int) -> int:
+        """That of a short batch among the first, or 0. To know it early saves compiling twice."""
+        ahead, size = self._ahead or deque(), self.first.count
+        room = min(steps, PEEKED, AHEAD_BYTES // 8 // _nbytes(self.first.leaves)) if ahead else 0
+        try:
+            while len(ahead) < room and len(ahead[-1][0]) == size:
+                ahead.append(list(map(np.array, self.leaves_of(next(self._pass), len(ahead) + 1))))
+        except StopIteration:
+            pass
+        except Exception as error:  # the steps before it are still to be taken
+            self._pass = _raising(error)
+        self._short = next((len(x) for x, *_ in ahead if len(x) < size), self._short)
+        return self._short
 
     def leaves_of(self, batch: Any, number: int) -> Leaves:
         first = self.first
