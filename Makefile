@@ -8,7 +8,7 @@ demo: $(VENV)/has-demo
 	$(BIN)/jaxdescent sweep digits --plot demo.png
 
 test: $(VENV)/has-dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -99,6 +99,7 @@ def test_a_projection_sees_all_the_params_and_keeps_the_float32_copy():
         ({"projection": lambda w: None}, "projection returned.*same structure"),
         ({"projection": lambda w: w * np.ones(2)}, r"projection returned shape \(2,\)"),
         ({"projection": (0, 1)}, "projection is.*give a function"),
+        ({"projection": lambda w, radius: w}, "projection takes 'radius', which is no setting"),
         ({"average": 1}, "average is 1; give a decay"),
         ({"restore_best": "yes"}, "restore_best is 'yes'"),
     ],
@@ -127,6 +128,26 @@ def test_averages_are_evaluated_and_returned(average, engine):
 def test_tol_is_met_by_the_average_that_is_returned():
     run = descend(steps=1000, tol=0.01, average="polyak")
     assert run.status == "converged" and 0.009 < run.params < 0.01
+
+
+def test_a_schedule_free_optimizer_takes_no_projection():
+    with pytest.raises(ValueError, match="schedule-free"):
+        jd.minimize(q, 1.0, optimizer=optax.contrib.schedule_free_sgd, steps=1, projection=jnp.abs)
+
+
+def test_only_what_is_trained_counts_towards_a_norm():
+    start = {"w": np.ones(4), "order": np.arange(4), "act": jnp.tanh}
+    ball = optax.projections.projection_l2_ball
+    run = descend(lambda p: -p["act"](p["w"][p["order"]]).sum(), start, steps=1, projection=ball)
+    assert_allclose(run.params["w"], 0.5, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("start", "advice"), [(-1.0, "start from inside"), (2.0, "already stationary")]
+)
+def test_a_start_that_no_rate_can_help(start, advice):
+    call = {"projection": lambda w: jnp.maximum(w, 2), "learning_rates": [0.1, 1], "steps": 3}
+    assert advice in str(jd.sweep(lambda w: w - jnp.log(w), start, **call))
 
 
 def test_an_average_stays_on_its_sphere():

@@ -137,6 +137,20 @@ def test_an_annealed_weight(engine):
     assert run.status == "finished" and run.history.metrics["at"].tolist() == [4, 8]
 
 
+def test_comparing_an_annealed_loss_across_steps_is_pointed_out():
+    with pytest.warns(UserWarning, match="means something else at each step"):
+        descend(lambda w, step: q(w) * step, steps=4, restore_best=True)
+
+
+def test_aux_takes_no_column_of_a_table():
+    def f(w, beta):
+        return q(w) * beta, {"steps": 9, "beta": beta / 2}
+
+    result = jd.sweep(f, 1.0, learning_rates=[0.1], steps=3, grid={"beta": [1.0]}, has_aux=True)
+    columns = ["steps", "steps_metric", "beta", "beta_metric"]
+    assert result.to_dataframe()[columns].to_numpy().tolist() == [[3, 9, 1, 0.5]]
+
+
 def test_a_step_of_the_callers_own_stays_theirs():
     def shifted(w, step=0.25):
         return q(w - step)

@@ -46,14 +46,14 @@ def test_true_ends_a_sweep_with_true_scores():
     )
     assert [s.steps.max() for s in seen] == [3, 6] and seen[0].loss[2] == np.inf
     assert seen[0].best.learning_rate == result.best.learning_rate == 0.1
-    assert "interrupted" in str(seen[0]) and "interrupted" in str(result)
+    assert "interrupted" in str(seen[0]) and "It was interrupted" in str(result)
 
 
 def test_true_ends_a_search_and_a_comparison():
     call = {"steps": 8, "eval_every": 4, "callback": lambda sweep: True}
     assert jd.tune(q, 1.0, optimizer="sgd", prune=False, **call).steps.max() == 4
     table = jd.compare(q, 1.0, optimizers=["sgd", "adam"], **call)
-    assert list(table.sweeps) == ["sgd"] and "not scored" in str(table)
+    assert list(table.sweeps) == ["sgd"] and "It was interrupted" in str(table)
 
 
 @cpu_only

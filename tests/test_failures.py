@@ -52,6 +52,25 @@ def test_a_run_that_had_stopped_does_not_fail():
     assert (run.status, run.steps, run.error) == ("converged", 4, None)
 
 
+def test_what_the_test_rows_raise_chooses_nothing():
+    def loss(w, rows):
+        return q(w - 1) + 0 * guarded(w * rows[0])
+
+    call = {"optimizer": "sgd", "steps": 1, "learning_rates": [0.01, 1], "test": np.full(1, 1e3)}
+    result = jd.sweep(loss, 0.0, np.ones(1), **call)
+    assert result.best.loss == 0 and np.isnan(result.test_loss[:, 0]).tolist() == [False, True]
+
+
+def test_a_check_on_a_setting_fails_only_its_runs():
+    eqx = library("equinox")
+
+    def f(w, shift):
+        return q(w - eqx.error_if(jnp.asarray(shift), shift < 0, "shift is negative"))
+
+    result = jd.sweep(f, 0.0, learning_rates=[0.1], steps=2, grid={"shift": [-1.0, 1.0]})
+    assert result.status.ravel().tolist() == ["failed", "finished"]
+
+
 def test_an_ode_solver_that_throws():
     diffrax = library("diffrax")
 

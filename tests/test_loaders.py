@@ -1,8 +1,10 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxdescent as jd
 from jaxdescent.runtime import feed
 from jaxdescent.trace import loaders
-from tests.common import batches_of, cpu_only, library, line_loss, optax_path, regression
+from tests.common import batches_of, cpu_only, distance, library, line_loss, optax_path, regression
 
 PARAMS, DATA = regression()
 EPOCH = batches_of(DATA, 8, 1)  # of 8, 8 and 6 rows
@@ -127,6 +129,72 @@ def test_resuming_finds_its_place():
     most = fit(stream, steps=7, resume=half)
     for data, earlier in (stream, most), (iter(batches), most), (lambda: batches, half):
         assert_allclose(fit(data, steps=9, resume=earlier).params["w"], expected, rtol=1e-5)
+
+
+class Shuffling:
+    def __init__(self, seed, sign=1):
+        self.rng, self.sign = np.random.default_rng(seed), sign
+
+    def __iter__(self):
+        order = self.rng.permutation(22)
+        return iter(batches_of((DATA[0][order], self.sign * DATA[1][order]), 11, 1))
+
+
+def test_resuming_takes_a_new_shuffle_but_no_other_data(tmp_path):
+    fit(Shuffling(0), epochs=2, checkpoint=tmp_path)
+    for other in Shuffling(0, sign=-1), iter(Shuffling(1)):
+        with pytest.raises(ValueError, match="different data"):
+            fit(other, epochs=2, checkpoint=tmp_path)
+    assert fit(Shuffling(1), epochs=3, checkpoint=tmp_path).steps == 6
+
+
+def test_batches_fetched_ahead_of_a_stop_are_not_lost():
+    stream = (batch for batch in EPOCH * 4)
+    first = fit(stream, steps=12, eval_every=2, callback=lambda run: True)
+    run = fit(stream, steps=12, eval_every=2, resume=first)  # from a short batch on
+    assert_allclose(run.params["w"], by_optax(EPOCH * 4), rtol=1e-5)
+
+    stream, call = itertools.cycle(EPOCH), {"steps": 4, "keep": "state", "optimizer": "sgd"}
+    first = jd.sweep(line_loss, PARAMS, stream, learning_rates=[0.1], **call)
+    with pytest.raises(ValueError, match="left at batch 4, but some runs stand at step 0"):
+        jd.sweep(line_loss, PARAMS, stream, learning_rates=[0.1, 0.2], resume=first, **call)
+
+
+def test_sweeps_rank_by_more_than_the_last_batch():
+    rows = [np.zeros(2)] * 7 + [np.ones(2)]
+    result = jd.sweep(
+        distance, 0.5, lambda: rows * 2, optimizer="sgd", epochs=4, learning_rates=[0, 0.1]
+    )
+    assert result.loss.argmin() == 0 and result.best.learning_rate == 0.1
+    assert_allclose(
+        result.metrics["recent_loss"], result.history.loss[..., -17:-1].mean(axis=-1), rtol=1e-5
+    )
+    assert "raised the loss" not in str(result)
+
+
+def test_every_variant_gets_the_same_shuffles():
+    call = {"epochs": 4, "validation": DATA, "seeds": 1, "fresh_seeds": 2, "max_rates": 8}
+    table = jd.compare(line_loss, PARAMS, Shuffling(0), optimizers={"a": "sgd", "b": "sgd"}, **call)
+    assert table.ranks == {"a": 1, "b": 1} and table.standings[0].score == table.standings[1].score
+
+
+def test_held_out_frames_are_matched_by_name():
+    frame = pd.DataFrame(DATA[0], columns=list("abc"))
+    run = fit(
+        iter([(frame, DATA[1])]), steps=1, validation=iter([(frame[list("cab")], DATA[1])] * 2)
+    )
+    assert run.validation_loss == pytest.approx(float(line_loss(run.params, DATA)), rel=1e-5)
+
+
+def test_nan_is_laid_on_its_batch_unless_the_loss_masks_it():
+    clean, gap = np.ones(2), np.array([1, np.nan])
+    with pytest.raises(ValueError, match="data holds NaN or infinity in batch 3"):
+        jd.fit(distance, 0.0, iter([clean, clean, gap, clean]), steps=4)
+    call = {"optimizer": "sgd", "learning_rate": 1e15, "steps": 6}
+    run = jd.fit(
+        lambda w, x: distance(w, jnp.nan_to_num(x)), 0.0, iter([clean] + [gap] * 5), **call
+    )
+    assert run.status == "diverged"
 
 
 def broken():

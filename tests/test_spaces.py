@@ -318,3 +318,9 @@ def test_a_setting_that_one_variant_cannot_use_is_left_to_the_others():
     assert [list(sweep.trials) for sweep in table.sweeps.values()] == [[], ["nesterov"]]
     with pytest.raises(ValueError, match="no traced program reads it"):
         jd.compare(q, 1.0, optimizers=["sgd"], **options)
+
+
+def test_the_batches_of_a_run_that_never_moved_are_no_rise():
+    rows = np.repeat([0.0, 3.0], 4)
+    result = jd.tune(distance, 0.0, rows, optimizer="sgd", batch_size=4, shuffle=False, epochs=16)
+    assert result.status[0] == "pruned" and "raised the loss" not in str(result)

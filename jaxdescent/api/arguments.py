@@ -21,7 +21,7 @@ from jaxdescent.trace.checks import non_negative, one_of, whole_number
 from jaxdescent.trace.config import SETTABLE, Config, checked_settable
 from jaxdescent.trace.data import read_held_out, read_rows
 from jaxdescent.trace.folds import read_folds
-from jaxdescent.trace.loaders import Loader, is_loader
+from jaxdescent.trace.loaders import Loader, is_loader, joined
 from jaxdescent.trace.signatures import asks_for_step, requests
 
 MOST_SEEDS = 2**20
@@ -143,12 +143,15 @@ def _read_loader(args: dict[str, Any]) -> Loader:
             raise ValueError(
                 f"{name} was given, but data is an iterator or loader of batches; {fix}"
             )
-    return Loader(args["data"], "data", args["epochs"] is not None or "epochs" in args["varied"])
+    by_epochs = args["epochs"] is not None or "epochs" in args["varied"]
+    return Loader(
+        args["data"], by_epochs, args["checkpoint"] is not None or args["resume"] is not None
+    )
 
 
 def _read_data(args: dict[str, Any], given: Mapping[str, Any]) -> None:
     data, cv = args["data"], given.get("cv")
-    others = args | {"cv": cv, "patience": given["patience"], "restore_best": given["restore_best"]}
+    others = args | {name: given.get(name) for name in ("cv", "patience", "restore_best", "resume")}
     for name in ("epochs", "batch_size", "eval_batch_size", "validation", "test", "cv"):
         if others[name] is not None and data is None:
             fix = "give `steps` instead" if name == "epochs" else "leave it out"
@@ -160,10 +163,12 @@ def _read_data(args: dict[str, Any], given: Mapping[str, Any]) -> None:
         )
     loader = args["loader"] = _read_loader(others) if is_loader(data) else None
     args["data"] = loader.first if loader else read_rows(data)
+    example = loader.example if loader else data
     for name in ("validation", "test"):
         if is_loader(rows := args[name]):
-            rows = Loader(rows, name, False).joined(this_machine(args["memory"]).host_memory // 2)
-        args[name] = read_held_out(rows, name, loader.example if loader else data)
+            rows = joined(rows, name, example, this_machine(args["memory"]).host_memory // 2)
+        args[name] = read_held_out(rows, name, example)
+    args["has_recent_loss"] = bool(loader and "keep" in given and not args["validation"].count)
     args["folds"] = read_folds(cv, args["data"], args["shuffle"])
 
 

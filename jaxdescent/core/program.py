@@ -140,7 +140,7 @@ def stop(lane: Lane, when: chex.Array, status: Status) -> Lane:
     )
 
 
-def _projected(program: Program, point: Point, grads: Leaves) -> Leaves:
+def projected_gradient(program: Program, point: Point, grads: Leaves) -> Leaves:
     """`p - projection(p - g)`. Where nothing binds that is `g`, which rounding could lose."""
     if program.project is None:
         return grads
@@ -155,7 +155,7 @@ def _converge(
     program: Program, lane: Lane, value: chex.Array, grads: Leaves, steps: chex.Numeric
 ) -> Lane:
     point = evaluation_point(program, lane)
-    is_flat = norm(_projected(program, point, grads)) < program.tol
+    is_flat = norm(projected_gradient(program, point, grads)) < program.tol
     met = (lane.status == RUNNING) & is_flat & jnp.isfinite(value)
     lane = _keep(lane, met, point)
     return stop(lane._replace(steps=jnp.where(met, steps, lane.steps)), met, Status.CONVERGED)

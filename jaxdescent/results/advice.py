@@ -33,6 +33,8 @@ def without_a_winner(sweep: SweepRecord) -> str:
         return sentence(sweep.fault)
     if np.isin(status, BROKEN).any(axis=-1).all():
         lowest = sweep.learning_rates.min()
+        if Status.FAILED in status[sweep.learning_rates.argmin()]:
+            return "Every rate broke down. Mend what raises; smaller rates help only if it blew up."
         fate = " or ".join(code.name.lower() for code in BROKEN if code in status)
         if lowest > 1e-9:
             return f"Every rate {fate}. Try smaller rates, below {_ceiling(sweep)}, or use jd.tune."

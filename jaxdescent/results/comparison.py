@@ -21,7 +21,7 @@ class Comparison(ComparisonRecord, Tabular):
 
     @property
     def _is_random(self) -> bool:
-        return any(final.is_random for final in self.finals.values())
+        return any(sweep.is_random for sweep in self.sweeps.values())
 
     @property
     def _digits(self) -> int:
@@ -50,6 +50,13 @@ class Comparison(ComparisonRecord, Tabular):
             digits = self._digits if name == self.select else 4
             yield f"{every[name].mean(dtype=float):.{digits}g}{interval}"
 
+    @property
+    def _was_interrupted(self) -> bool:
+        return any(
+            "interrupted" in sweep.status or (sweep.best_index and name not in self.finals)
+            for name, sweep in self.sweeps.items()
+        )
+
     def _notes(self, standings: list[Standing]) -> list[str]:
         leaders = [s.variant for s in standings if s.rank == 1 and math.isfinite(s.score)]
         notes = ["No variant has a finite score."]
@@ -59,10 +66,22 @@ class Comparison(ComparisonRecord, Tabular):
             notes = [f"A tie: the fresh seeds cannot tell {' / '.join(leaders)} apart."]
         elif leaders:
             notes = [f"Best: {leaders[0]}."]
-        notes.append(
-            f"Steps and seconds are to {self.select} {self.target:.{self._digits}g}; decades is "
-            "the width of the range of rates that get there."
-        )
+        if self._was_interrupted:
+            notes = ["It was interrupted, so not every variant has been tuned and scored."]
+        if leaders:
+            notes.append(
+                f"Steps and seconds are to {self.select} {self.target:.{self._digits}g}; decades "
+                "is the width of the range of rates that get there."
+            )
+        finals = self.finals.values()
+        if (
+            any(f.drifts for f in finals)
+            and len({f.parts[0].history_steps[-1] for f in finals}) > 1
+        ):
+            notes.append(
+                "The loss or a metric moves with the step, and the variants take different numbers "
+                "of steps: give them the same `steps`, or select a score that does not."
+            )
         for s in standings:
             verdict = self.sweeps[s.variant].verdict
             if s.variant not in self.finals:

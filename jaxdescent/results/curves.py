@@ -69,6 +69,7 @@ class Curves:
         self.drifts = sweep.drifts
         self.is_noiseless = not (sweep.has_data or sweep.is_random)
         self.status, self.steps = sweep.along_rates(sweep.codes), sweep.along_rates(sweep.steps)
+        self._is_restored = sweep.along_rates(sweep.best_step) != self.steps
         self.scores = sweep.along_rates(sweep.final_scores).astype(float)
         self.starts = sweep.along_rates(sweep.start_scores).astype(float)
         self._parts, self._part_numbers = sweep.parts, sweep.places[0][lanes]
@@ -90,6 +91,7 @@ class Curves:
         start, end = self.starts[..., 0], self.scores[..., 0]
         by_curve = self.training.last - self.training.first
         is_clear = (np.abs(by_curve) > 3 * self.training.wiggle) & (not self.drifts)
+        is_clear &= self._is_restored
         by_curve = np.where(is_clear, by_curve, 0)
         least = 8 * rounding(start, self.dtype) if self.has_data else rounding(start, self.dtype)
         change = np.where(np.abs(end - start) > least, end - start, by_curve)

@@ -26,8 +26,11 @@ def smoothed(curves: np.ndarray, window: int) -> np.ndarray:
 def _course(sweep: SweepRecord, lanes: np.ndarray, score: str) -> tuple[np.ndarray, np.ndarray]:
     """On the steps of its longest run."""
     history = sweep.history_at(lanes)
-    if score == "loss" or (score in history.aux and not history.evaluation_step.size):
-        steps, values = history.step, history.loss if score == "loss" else history.aux[score]
+    if score == "loss" or not history.evaluation_step.size:
+        steps, values = (
+            history.step,
+            (history.aux | {"loss": history.loss}).get(score, history.loss),
+        )
     else:
         starts = sweep.start_scores.reshape(-1, sweep.start_scores.shape[-1])[lanes]
         later = history.validation_loss if score == "validation_loss" else history.metrics[score]

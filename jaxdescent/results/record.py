@@ -1,7 +1,7 @@
 """What one run holds, and what the arrays of many mean."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,6 +77,11 @@ def on_test_rows(result: Any) -> dict[str, Any]:
     """The scores of a run or a sweep there, as columns of a table."""
     scores = {} if result.test_loss is None else {"loss": result.test_loss, **result.test_metrics}
     return {f"test_{name}": value for name, value in scores.items()}
+
+
+def beside(taken: Collection[str], scores: dict[str, Any]) -> dict[str, Any]:
+    """As columns of a table that has these already."""
+    return {name + "_metric" * (name in taken): x for name, x in scores.items()}
 
 
 def metrics_among(scores: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from jaxdescent.core.state import Status
 from jaxdescent.results import saving
 from jaxdescent.results.export import Tabular
 from jaxdescent.results.histories import history_from, history_of, trained
-from jaxdescent.results.record import Part, RunRecord, StatusCode, on_test_rows, to_device
+from jaxdescent.results.record import Part, RunRecord, StatusCode, beside, on_test_rows, to_device
 from jaxdescent.results.tables import Table, sentence
 from jaxdescent.runtime.failures import as_message
 from jaxdescent.runtime.progress import Progress
@@ -33,11 +33,9 @@ class Run(RunRecord, Tabular):
             "learning_rate": self.learning_rate,
         }
         scores = {"loss": self.loss, "validation_loss": self.validation_loss}
-        shown = {
-            k: v
-            for k, v in (facts | self.settings | scores | self.metrics | on_test_rows(self)).items()
-            if v is not None
-        }
+        facts |= self.settings
+        facts |= scores | beside(facts, self.metrics) | on_test_rows(self)
+        shown = {name: value for name, value in facts.items() if value is not None}
         notes = []
         if self.error:
             notes = [f"The run raised {self.error}"]
@@ -57,8 +55,9 @@ class Run(RunRecord, Tabular):
         held_out = (
             {} if history.validation_loss is None else {"validation_loss": history.validation_loss}
         )
-        scores = pd.DataFrame(held_out | history.metrics, index=history.evaluation_step)
-        scores = scores.rename(columns=lambda name: name + "_metric" * (name in ("step", *losses)))
+        scores = pd.DataFrame(
+            held_out | beside({"step", *losses}, history.metrics), index=history.evaluation_step
+        )
         return losses.join(scores, how="outer").reset_index(names="step")
 
     def plot(

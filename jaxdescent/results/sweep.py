@@ -11,7 +11,7 @@ import numpy as np
 from jaxdescent.core.state import STATUS_NAMES, Status
 from jaxdescent.results import saving
 from jaxdescent.results.export import Tabular
-from jaxdescent.results.record import on_test_rows
+from jaxdescent.results.record import beside, on_test_rows
 from jaxdescent.results.run import Run
 from jaxdescent.results.runs import SweepRecord
 from jaxdescent.results.tables import Table, digits_to_show, in_full, shown
@@ -142,13 +142,13 @@ class Sweep(SweepRecord, Tabular):
             pd.Series(list(v), dtype=object if any(x is None for x in v) else None).to_numpy()[p]
             for v, p in zip([*axes.values(), *repeats.values()], places, strict=True)
         ]
-        results = {"status": self.status, "steps": self.steps, **self.scores, **on_test_rows(self)}
-        if "steps" in axes:  # there, it is the budget
-            results = {"steps_taken" if name == "steps" else name: x for name, x in results.items()}
+        # Among the axes, "steps" is the budget.
+        facts = {"status": self.status, "steps_taken" if "steps" in axes else "steps": self.steps}
         if (self.best_step != self.steps).any() and self.best_step.min() >= 0:
-            results["best_step"] = self.best_step
+            facts["best_step"] = self.best_step
         if (self.codes == Status.FAILED).any():
-            results["error"] = self.error
+            facts["error"] = self.error
+        results = facts | beside({*axes, *repeats, *facts}, self.scores) | on_test_rows(self)
         columns += [values.reshape(-1) for values in results.values()]
         return pd.DataFrame(dict(enumerate(columns))).set_axis([*axes, *repeats, *results], axis=1)
 

@@ -165,15 +165,17 @@ def _mark_stopped(words: np.ndarray, status: np.ndarray) -> None:
         words[(status == code).any(axis=1)] = code.name.lower()
 
 
-def _failures(sweep: SweepRecord) -> list[str]:
+def _mishaps(sweep: SweepRecord) -> Iterator[str]:
+    if sweep.best_index and (sweep.codes == Status.INTERRUPTED).any():
+        yield "It was interrupted, so some runs are scored part of the way, or not at all."
     if not len(lanes := np.flatnonzero(sweep.codes == Status.FAILED)):
-        return []
+        return
     rates = sweep.learning_rates[np.unravel_index(lanes, sweep.shape)[0]]
     error, count = (
         sweep.error.flat[lanes[rates.argmin()]],
         f"{len(lanes)} run{'s' * (len(lanes) > 1)}",
     )
-    return [f"{count} failed; at rate {rates.min():.3g}, with {error.splitlines()[0]}"]
+    yield f"{count} failed; at rate {rates.min():.3g}, with {error.splitlines()[0]}"
 
 
 def _judge_trials(sweep: SweepRecord, flags: set[str]) -> Verdict:
@@ -214,7 +216,7 @@ def _judge_trials(sweep: SweepRecord, flags: set[str]) -> Verdict:
         tuple(words),
         matters,
         steps,
-        (*findings, *_failures(sweep)),
+        (*findings, *_mishaps(sweep)),
         limit,
         None,
     )
@@ -263,7 +265,7 @@ def judge(sweep: SweepRecord) -> Verdict:
         tuple(words[np.argsort(order)]),
         {name: influence.matters for name, influence in found.items()},
         next_steps,
-        (*findings, *_failures(sweep)),
+        (*findings, *_mishaps(sweep)),
         sweep.stability_limit,
         explained,
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdescent.core.blocks import Blocks, over_rows
 from jaxdescent.core.clock import key_data
-from jaxdescent.core.program import Program, TileInputs
+from jaxdescent.core.program import Program, TileInputs, projected_gradient
 from jaxdescent.core.rows import Data, Rows, block_of, row_shapes
 from jaxdescent.core.state import Leaves, Point, Status
 from jaxdescent.core.traced import Traced, trace
@@ -194,6 +194,11 @@ def diagnose(job: Job, outcome: Outcome, memory: int) -> str:
                 "start, whatever the rate: start elsewhere, or guard any sqrt, norm, log or "
                 "division at 0"
             )
+    if job.program.project:
+        if not np.isfinite(first_step(job, shared, job.first_start)[0]):
+            return "the loss is not finite at the start, before any projection: start from inside"
+        args = job.program, job.first_start, grads
+        grads = compiled(projected_gradient, *args)(*args)
     if not any(grad.any() for grad in grads):
         return (
             "the start is already stationary (its gradient is 0): if it is not the minimum, start "

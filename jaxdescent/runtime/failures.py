@@ -34,7 +34,8 @@ def _message(error: Exception) -> str:
 def tried(attempt: Callable[[], T]) -> T | str:
     """Its result, or the message of what a callback in it raised."""
     try:
-        return attempt()
+        with _without_tracebacks():
+            return attempt()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if is_out_of_memory(error) or "callback" not in str(error).lower():
             raise
@@ -71,7 +72,7 @@ def as_message(stored: np.ndarray) -> str | None:
 
 
 @contextmanager
-def without_their_tracebacks() -> Iterator[None]:
+def _without_tracebacks() -> Iterator[None]:
     """JAX would log one for each attempt. The message is in the run's `error`."""
 
     def is_news(record: logging.LogRecord) -> bool:

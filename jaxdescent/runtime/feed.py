@@ -28,12 +28,13 @@ def blank_window(job: Job, capacity: int) -> Leaves:
 class Feed:
     """It never reads past the budget, so the rest of an iterator stays the caller's."""
 
-    def __init__(self, job: Job, capacity: int, start: int, is_replay: bool, tail: int):
+    def __init__(self, job: Job, capacity: int, starts: set[int], is_replay: bool, tail: int):
         assert job.loader is not None
         self._job, self._capacity = job, capacity
-        self._batches = job.loader.batches(start, job.timeline.steps, is_replay)
+        self._batches = job.loader.batches(starts, job.timeline.steps, is_replay)
         self._held: Leaves | None = None  # a batch that must open the next window
         self._error: Exception | None = None
+        self._gap: tuple[int, str] | None = None  # the step and array of the first NaN or infinity
         self._tail, self._sizes = tail, set[int]()
 
     def _next(self) -> Leaves:
@@ -46,6 +47,26 @@ class Feed:
                     "compiled; pad them to one size, with a mask"
                 )
         return batch
+
+    def _note_gap(self, leaves: Leaves, start: int, stop: int) -> None:
+        for leaf, name in zip(leaves, self._job.data.names, strict=True):
+            steps = leaf[: (stop - start) * self._job.data.count].reshape(stop - start, -1)
+            for place in np.flatnonzero(~np.isfinite(steps).all(axis=1))[:1].tolist():
+                self._gap = min(self._gap or (stop, ""), (start + place, name))
+
+    def blame_its_gap(self, losses: np.ndarray) -> None:
+        """Raise if the last runs with a finite loss lost it there. A loss may also mask gaps."""
+        step, name = self._gap or (0, "")
+        if step and not np.isfinite(losses[:, slot := step // self._job.timeline.stride]).any():
+            before = losses[:, :slot]
+            if np.isfinite(before).all(axis=1).any():
+                raise Halted(
+                    ValueError(
+                        f"{name} holds NaN or infinity in batch {step + 1:,}, where the loss "
+                        "stopped being finite; drop or fill such rows, or replace the values with "
+                        "jnp.where before the loss computes with them"
+                    )
+                )
 
     def take(self, start: int, stop: int) -> Window:
         """It may end sooner. The batches before a fault are given first, and then it is raised."""
@@ -72,6 +93,8 @@ class Feed:
             self._error = error
         if step == start:
             raise Halted(self._error)
+        if self._gap is None:
+            self._note_gap(leaves, start, step)
         try:
             return Window(list(map(narrow, leaves, job.data.names)), step, short, self._tail)
         except ValueError as error:

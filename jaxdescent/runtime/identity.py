@@ -20,6 +20,7 @@ from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.config import Config, Folds
 from jaxdescent.trace.job import Job, Outcome
+from jaxdescent.trace.loaders import row_digests
 from jaxdescent.trace.objective import Axes
 
 
@@ -103,7 +104,7 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
     return {
         "identity": [{name: str(value) for name, value in part.items()} for part in parts],
         "witness": _witness(job) if job.calls_back and not job.loader else None,
-        "first_batch": _of_rows(job.data) if job.loader else None,
+        "first_batch": row_digests(job.data.leaves)[:64] if job.loader else None,
         "key": key,
         "traced": list(job.objective.axes.traced),
         "steps": timeline.steps,
@@ -117,7 +118,7 @@ def differences(earlier: dict[str, Any], call: dict[str, Any], parts: int = 3) -
     """The names of what differs, in the first part of the identity where anything does."""
     for theirs, ours in zip(earlier["identity"][:parts], call["identity"], strict=False):
         if different := [name for name in ours | theirs if theirs.get(name) != ours.get(name)]:
-            return different
+            return ["projection"] if "projection" in different else different
     return []
 
 

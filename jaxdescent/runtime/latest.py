@@ -11,19 +11,38 @@ def with_training_means(
     job: Job, outcome: Outcome, lanes: np.ndarray, scores: np.ndarray, span: int = 1
 ) -> np.ndarray:
     """The loss and the aux on the data become their means over the last `span` steps or so."""
-    stride, budget, steps = job.timeline.stride, job.timeline.steps, outcome.steps[lanes]
+    timeline, steps, scores = job.timeline, outcome.steps[lanes], scores.copy()
     # The slot in which a run stopped also holds what came after.
-    is_clean = (outcome.status[lanes] == RUNNING) | (steps == budget)
-    ends, scores = np.where(is_clean, steps, steps // stride * stride), scores.copy()
-    columns = np.array([*job.aux.values()], int)
+    is_clean = (outcome.status[lanes] == RUNNING) | (steps == timeline.steps)
+    ends = np.where(is_clean, steps, steps // timeline.stride * timeline.stride)
+
+    def mean(sums: np.ndarray, rows: np.ndarray, end: int, span: int) -> np.ndarray:
+        first, last = max(0, end - span) // timeline.stride, (end - 1) // timeline.stride
+        return sums[lanes[rows], first : last + 1].sum(axis=1) / (end - first * timeline.stride)
+
     for end in set(ends.tolist()) - {0}:
-        rows, first = np.flatnonzero(ends == end), max(0, end - span) // stride
-        places, count = (lanes[rows], slice(first, (end - 1) // stride + 1)), end - first * stride
-        scores[rows, 0] = outcome.losses[places].sum(axis=1) / count
-        if len(columns):
-            means = outcome.aux[places].sum(axis=1) / count
-            scores[rows[:, None], columns[columns >= 0]] = means[:, columns >= 0]
+        rows, recent = np.flatnonzero(ends == end), span
+        scores[rows, 0] = mean(outcome.losses, rows, end, span)
+        if job.objective.repeats_loss:
+            recent = min(timeline.batching.steps_per_epoch, -(-end // 4))
+            scores[rows, 1] = mean(outcome.losses, rows, end, recent)
+        for place, column in enumerate(job.aux.values()):
+            if column >= 0:
+                scores[rows, column] = mean(outcome.aux[..., place], rows, end, recent)
     return scores
+
+
+def comparable_start(
+    job: Job, before: np.ndarray, after: np.ndarray, shown: np.ndarray
+) -> np.ndarray:
+    """The start's scores as if on a loader's last batches, which gave those `shown`.
+
+    Batches differ, so a gain is taken where both ends were scored: on any held-out rows, or else
+    on the first batch.
+    """
+    gains = before - after
+    gains[:, 0] = gains[:, int(bool(job.program.on_validation))]
+    return np.where(np.isfinite(gains) & (shown != after), shown + gains, before)
 
 
 def latest_scores(job: Job, outcome: Outcome, lanes: np.ndarray) -> np.ndarray:

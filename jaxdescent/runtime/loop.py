@@ -14,7 +14,7 @@ from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.checkpoint import Checkpoint
 from jaxdescent.runtime.choice import arrange
 from jaxdescent.runtime.diagnosis import blame_data_for_the_start
-from jaxdescent.runtime.failures import is_out_of_memory, without_their_tracebacks
+from jaxdescent.runtime.failures import is_out_of_memory
 from jaxdescent.runtime.ledger import Ledger, refuse_if_too_large
 from jaxdescent.runtime.machine import Machine
 from jaxdescent.runtime.plan import Plan, make_plan
@@ -115,8 +115,7 @@ class Earlier(NamedTuple):
 def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier, view: View) -> Ledger:
     refuse_if_too_large(job, job.lanes, config.keep, machine.host_memory)
     checkpoint, refusal = earlier.checkpoint, ""
-    quiet = without_their_tracebacks() if job.calls_back else nullcontext()
-    with progress_bar(job, config.progress) as bar, checkpoint or nullcontext(), quiet:
+    with progress_bar(job, config.progress) as bar, checkpoint or nullcontext():
         ledger = earlier.ledger(job, config)
         while True:
             try:

@@ -12,6 +12,7 @@ from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.job import Job, Outcome
 
 _BUDGET = "epochs or steps"
+_OTHER_BATCHES = "data (pass it from its start, and seed whatever it draws at random)"
 
 
 def _places(old: Leaves, new: Leaves) -> np.ndarray:
@@ -40,7 +41,8 @@ def _why_not_longer(job: Job, progress: Progress, old: np.ndarray) -> str:
         )
     if job.program.patience is not None and steps % job.timeline.evaluate_every:
         return (
-            f"its {steps} steps ended between two evaluations, which would upset patience; give "
+            f"its {steps} steps ended between two evaluations, which would upset patience and "
+            "restore_best; give "
             "budgets that are multiples of eval_every"
         )
     return ""
@@ -153,12 +155,14 @@ def restore(
         outcome = jax.tree.structure(ledger.outcome).unflatten(jax.tree.leaves(progress.outcome))
         progress = progress._replace(outcome=outcome)
         different = changed_values(job, ledger.call, progress, seeds, unsure)
+    if job.loader and not different:
+        ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
+        if not (ledger.is_replay or job.loader.has_a_row_of(call["first_batch"])):
+            different = [_OTHER_BATCHES]
+        ledger.call["first_batch"] = call["first_batch"]
     if different:
         raise OtherCallError(source, different, call["jax"])
     ledger.seconds = call["seconds"]
-    if job.loader:  # one that begins otherwise is shuffled anew, or goes on from where it was left
-        ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
-        ledger.call["first_batch"] = call["first_batch"]
     if changes or any(call[name] != stride for name, stride in strides.items()):
         _extend(ledger, progress, settings, seeds, source)
     else:

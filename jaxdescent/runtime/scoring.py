@@ -1,5 +1,6 @@
 """Evaluates lanes over the whole data, a tile at a time."""
 
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Protocol
@@ -8,10 +9,12 @@ import numpy as np
 
 from jaxdescent.backends.base import Engine, Kernel
 from jaxdescent.core.program import TileInputs
+from jaxdescent.core.program import score as score_of_one
 from jaxdescent.core.scan import evaluate
 from jaxdescent.core.state import Origin, Point
-from jaxdescent.runtime.failures import sorted_out
+from jaxdescent.runtime.failures import sorted_out, tried
 from jaxdescent.runtime.tiles import cut, padded, take
+from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.job import Job
 
 
@@ -24,6 +27,21 @@ class Score(Protocol):
     ) -> np.ndarray:
         """The scores of lanes with these origins. It asks for their points by place, a tile at a
         time. A lane that raises gets NaN, and its place is entered in `errors`."""
+
+
+def _without_test(job: Job, shared: TileInputs, point: Point, origin: Origin) -> np.ndarray:
+    """With NaN on the test rows. They choose nothing, so what they raise must fail no run."""
+    program = job.program
+    args = (
+        shared._replace(program=dataclasses.replace(program, on_test=None), test=[]),
+        point,
+        origin,
+    )
+    counts = [[m is program.on_test] * len(m.traced.outputs) for m in program.measures]
+    is_of_test = np.array(program.in_order(counts))
+    scores = np.full(len(is_of_test), np.nan, job.score_dtype)
+    scores[~is_of_test] = compiled(score_of_one, *args)(*args)
+    return scores
 
 
 def scoring(
@@ -44,9 +62,16 @@ def scoring(
                 tile = engine.load((points(filled), take(origins, filled)))
                 return np.stack(engine.unload(kernel(tile, placed[part[0]])[0]), axis=-1)
 
+            def but_for_test(places: np.ndarray) -> np.ndarray | None:
+                lane = take((points(places), take(origins, places)), (0, ...))
+                found = tried(lambda: _without_test(job, placed[part[0]], *lane))
+                return None if isinstance(found, str) else found
+
             for places, found in sorted_out(attempt, part[1]):
                 if not isinstance(found, str):
                     scores[places] = found[: len(places)]
+                elif job.program.on_test and (rest := but_for_test(places)) is not None:
+                    scores[places] = rest
                 elif errors is not None:
                     errors[int(places[0])] = found
 

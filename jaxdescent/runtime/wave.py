@@ -16,7 +16,7 @@ from jaxdescent.core.scan import Chunk
 from jaxdescent.core.state import RUNNING, Lane, Origin, Point, Status
 from jaxdescent.core.timeline import Segments, ceil_div
 from jaxdescent.runtime.feed import Feed
-from jaxdescent.runtime.latest import latest_scores, with_training_means
+from jaxdescent.runtime.latest import comparable_start, latest_scores, with_training_means
 from jaxdescent.runtime.ledger import Ledger, results_of
 from jaxdescent.runtime.plan import Plan
 from jaxdescent.runtime.progress import NONE_PAUSED, Paused
@@ -255,6 +255,8 @@ class Waves:
             self.ledger.seconds += time.perf_counter() - began
             if all(tile.step >= stop for tile in self.tiles):
                 self.step = stop
+                if self.job.loader:
+                    self.job.loader.trained_to(stop)
                 if stop in timeline.rungs:
                     self._prune()
                 elif following and all(tile.step == stop for tile in self.tiles):
@@ -263,7 +265,7 @@ class Waves:
 
     def run(self, after_chunk: Callable[[], None]) -> None:
         job, pauses = self.job, {tile.step for tile in self.tiles}
-        place = self.step, self.ledger.is_replay, self._tail
+        place = pauses, self.ledger.is_replay, self._tail
         feed = Feed(job, self.plan.capacity, *place) if job.loader else None
         ready = self._prepare(self.step, pauses, feed) if self.tiles else None
         while ready and self.tiles:
@@ -271,6 +273,8 @@ class Waves:
                 raise ready
             ready = self._run_chunk(ready, lambda start: self._prepare(start, pauses, feed))
             after_chunk()
+        if feed:
+            feed.blame_its_gap(self.ledger.outcome.losses[self.ledger.wave])
         with self._changing():
             self.put_down()
 
@@ -285,7 +289,11 @@ class Waves:
             for place, message in errors.items():
                 status[lost[place]] = Status.FAILED
                 self.ledger.write_failure(lanes[lost[place]], message)
-        return status, self._as_reported(lanes, scores), before
+        if self.job.loader is None:
+            return status, scores, before
+        shown = self._as_reported(lanes, scores)
+        with np.errstate(all="ignore"):
+            return status, shown, comparable_start(self.job, before, scores, shown)
 
     def finish(self) -> None:
         ended = self._ended(self.ledger.wave)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdescent.core.flat import live_digest
+from jaxdescent.core.flat import arguments_read, live_digest
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.core.traced import is_transformed
 from jaxdescent.runtime.identity import start_digests
@@ -38,6 +38,11 @@ SLOW_FACTORY = (
     "the optimizer needs its rate as a plain number, so each rate is compiled on its own. To run "
     "them in one pass, give a plain factory and the schedule's shape apart, as in "
     "optimizer=optax.adam, schedule=optax.warmup_cosine_decay_schedule(0, 1, 10, 100)"
+)
+MOVING_SCORE = (
+    "the loss reads `step` in evaluation too, so it means something else at each step, and this "
+    "call compares it across steps. Anneal only `if training`, or select an aux or a metric that "
+    "leaves the step out"
 )
 
 
@@ -90,6 +95,8 @@ class Programs:
             count if self.is_per_rate else math.prod(len(trials.values[n]) for n in self.fixed)
         )
         self.unranked = tuple(self._read_by_the_score())
+        if config.counts_steps and not config.select:
+            self._warn_if_the_score_moves()
 
     @property
     def first(self) -> Job:
@@ -233,6 +240,13 @@ class Programs:
                         "only `if training`; or pass select='validation_loss' to rank by it anyway"
                     )
                 yield name
+
+    def _warn_if_the_score_moves(self) -> None:
+        config, job = self.study.config, self.first
+        is_compared = config.patience or config.tol is not None or config.varied - {"schedule"}
+        counter = sum(map(len, job.starts)) - 1
+        if is_compared and arguments_read(functions_of(job, in_evaluation=True)[0])[counter]:
+            warnings.warn(MOVING_SCORE, stacklevel=8)
 
     def _filled(
         self, choice: Choice, factory: Factory, rows: np.ndarray

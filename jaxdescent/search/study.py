@@ -54,6 +54,7 @@ def _objective(config: Config, start: Start, axes: Axes) -> Objective:
         config.projection,
         config.has_aux,
         config.counts_steps,
+        config.has_recent_loss,
     )
 
 

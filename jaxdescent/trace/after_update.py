@@ -1,38 +1,49 @@
 """What follows the optimizer's update in a step: a projection, and an average of the weights."""
 
-import numbers
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from jaxdescent.core.layout import path_names
 from jaxdescent.core.state import Leaves, Point
 from jaxdescent.core.traced import Traced, trace, trace_each
 from jaxdescent.trace.frameworks import unpack
 from jaxdescent.trace.objective import Objective
 from jaxdescent.trace.optimizers import Parts
-from jaxdescent.trace.signatures import given_its_settings
+from jaxdescent.trace.signatures import given_its_settings, needs, settings_named_by
 
 
 def projected(objective: Objective, point: Point) -> Leaves:
-    """The trained leaves after the caller's projection, which sees the whole params."""
+    """The trained leaves after the caller's projection.
+
+    It sees them as the optimizer does, so that a model's statistics and keys stay out of any norm.
+    """
     layout = objective.layout
-    # In half precision it would round away the small updates that the float32 copies keep.
-    slots = [
-        replace(slot, dtype=point.params[slot.index].dtype) if slot.role == "trained" else slot
-        for slot in layout.slots
-    ]
-    params = replace(layout, slots=tuple(slots)).rebuild(point.params, point.state)[0]
-    result = given_its_settings(objective.projection, objective.axes.values(point.hyper))(params)
-    leaves, tree = jax.tree.flatten(unpack(result)[1])
-    if tree != (wanted := layout.tree.children()[0]):
+    project = given_its_settings(objective.projection, objective.axes.values(point.hyper))
+    if missing := [n for n in settings_named_by(project) if needs(project, n)]:
+        raise TypeError(f"projection takes {min(missing)!r}, which is no setting; give it as one")
+    own = layout.trained_tree(point.params)
+    try:
+        result = project(own)
+    except (TypeError, ValueError, AttributeError, KeyError):  # it reads the rest of them too
+        # In half precision it would round away the small updates that the float32 copies keep.
+        slots = [
+            replace(s, dtype=point.params[s.index].dtype) if s.role == "trained" else s
+            for s in layout.slots
+        ]
+        result = project(replace(layout, slots=tuple(slots)).rebuild(point.params, point.state)[0])
+    found = {path_names(path): x for path, x in jax.tree.leaves_with_path(unpack(result)[1])}
+    paths = [path_names(path) for path, _ in jax.tree.leaves_with_path(own)]
+    if not found.keys() >= set(paths):
         raise TypeError(
-            f"projection returned {tree}, but the params are {wanted}; return them in the same "
-            "structure"
+            f"projection returned {jax.tree.structure(result)}, but the params are "
+            f"{jax.tree.structure(own)}; return them in the same structure"
         )
-    trained = [jnp.asarray(x) for x, s in zip(leaves, slots, strict=False) if s.role == "trained"]
+    trained = [jnp.asarray(found[path]) for path in paths]
     for name, new, old in zip(layout.trained_names, trained, point.params, strict=True):
         if new.shape != old.shape:
             raise ValueError(
@@ -56,7 +67,7 @@ def read_average(average: Any) -> optax.GradientTransformation | None:
         return average
     if isinstance(average, str) and average.lower() == "polyak":
         return _running_mean()
-    if isinstance(average, numbers.Real) and 0 < float(average) < 1:
+    if np.ndim(average) == 0 and np.asarray(average).dtype.kind == "f" and 0 < float(average) < 1:
         return optax.ema(float(average))
     raise ValueError(
         f"average is {average!r}; give a decay between 0 and 1 such as 0.99, 'polyak' for the mean "
@@ -76,6 +87,11 @@ def extended(
     if project is None and average is None:
         return parts
     own_init, own_update, own_evaluate, calls_loss, slots = parts
+    if project and own_evaluate:
+        raise ValueError(
+            "projection was given with a schedule-free optimizer, whose own iterates it cannot "
+            "reach; use another optimizer, with average= if you like"
+        )
     own = len(own_init.outputs)
     averages = average and jax.eval_shape(lambda p: (p, average.init(p)), point.params)
     tree = jax.tree.structure(averages)

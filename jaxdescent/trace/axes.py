@@ -190,6 +190,10 @@ def traces_faithfully(
             others = _readers(job, columns, plain) + _rule(job, factory, columns, plain)
         except (TypeError, AttributeError, ZeroDivisionError):  # it wants arrays, then
             continue
+        except Exception:
+            if not job.calls_back:
+                raise
+            continue  # a check that fails on this value, as it will for those runs alone
         pairs = zip(readers + rule, others, strict=True)
         if not all(compute_alike(ours, known, theirs, known) for ours, theirs in pairs):
             return False

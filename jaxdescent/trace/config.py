@@ -28,6 +28,7 @@ Average: TypeAlias = float | Literal["polyak"] | optax.GradientTransformation
 # A count of folds, a scikit-learn splitter, or the training and held-out row numbers of each fold.
 Splits: TypeAlias = int | Iterable[tuple[ArrayLike, ArrayLike]] | object
 EngineName: TypeAlias = Literal["auto", "xla", "fused"]
+RECENT_LOSS = "recent_loss"
 SETTABLE = ("batch_size", "schedule", "epochs", "steps")  # the arguments that can be settings
 Folds: TypeAlias = tuple[tuple[Rows, Rows], ...]  # the training and the held-out rows of each
 
@@ -45,6 +46,7 @@ class Config:
     params: Tree
     data: Rows  # of a loader, the first batch
     loader: Loader | None
+    has_recent_loss: bool  # to rank by, where `loss` could be that of a loader's last batch alone
     has_aux: bool
     counts_steps: bool  # whether the loss or a metric asks for `step`
     optimizer: Optimizer
@@ -95,4 +97,5 @@ class Config:
 
     @property
     def selected(self) -> str:
-        return self.select or ("validation_loss" if self.holds_out else "loss")
+        of_training = RECENT_LOSS if self.has_recent_loss else "loss"
+        return self.select or ("validation_loss" if self.holds_out else of_training)

@@ -2,20 +2,25 @@
 
 import itertools
 import operator
+import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 
-from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Leaves
-from jaxdescent.trace.data import as_array, in_order_of, read_rows
+from jaxdescent.trace.batches import BatchReader, copied, nbytes
+from jaxdescent.trace.data import is_typed_out
 
 AHEAD_BYTES = 2**25  # of a first pass that is read only to count it
+TAPE_BYTES = 2**28  # of the batches that are kept for the later runs of a search
 PEEKED = 512  # batches, at most, in which a short one is looked for before compiling
+SEARCHED = 10_000  # batches of a loader with no length, in which a known row is looked for
 UNKNOWN_EPOCH = 100  # steps that stand for an epoch where its length is not known
 _AFRESH = "pass a loader, or a function that returns a fresh iterator"
 
@@ -31,15 +36,27 @@ def is_loader(data: Any) -> bool:
     return isinstance(data, Iterable) or callable(data)
 
 
-def _nbytes(batch: Leaves) -> int:
-    return sum(leaf.nbytes + 128 for leaf in batch)
-
-
-def _drawn_from(iterator: Iterator[Any]) -> Iterator[Any]:
-    """A further `for` over a loader that is its own iterator would rewind it."""
+def _one_pass(source: Any, argument: str) -> Iterator[Any]:
+    opened = source if isinstance(source, Iterable) else source()
+    if (
+        not isinstance(opened, Iterable)
+        or isinstance(opened, tuple | Mapping)
+        or hasattr(opened, "shape")
+    ):
+        raise TypeError(
+            f"{argument} is a function that returned a {type(opened).__name__}; return an iterator "
+            "or a list of batches"
+        )
+    iterator = iter(opened)  # only once, since that rewinds a loader that is its own iterator
     with suppress(StopIteration):
         while True:
             yield next(iterator)
+
+
+def _first_of(batches: Iterator[Any], argument: str) -> Any:
+    if (batch := next(batches, None)) is None:
+        raise ValueError(f"{argument} gave no batches; if it has been used up, {_AFRESH}")
+    return batch
 
 
 def _raising(error: Exception) -> Iterator[Any]:
@@ -47,40 +64,69 @@ def _raising(error: Exception) -> Iterator[Any]:
     raise error
 
 
-class Loader:
-    """`first` is its first batch, which all the others must be like, though they may be shorter."""
-
-    def __init__(self, source: Any, argument: str, by_epochs: bool):
-        self._source, self._argument, self._by_epochs = source, argument, by_epochs
-        self._pass = self._open()
-        self.example = next(self._pass, None)  # the first batch as it came
-        if self.example is None:
-            raise ValueError(f"{argument} gave no batches; if it has been used up, {_AFRESH}")
-        rows = read_rows(self.example, argument)
-        leaves = list(map(np.array, rows.leaves))  # a loader may write over its arrays
-        self.first = Rows(leaves, rows.names, rows.tree)
-        self._originals = rows.tree.flatten_up_to(self.example)
-        self._kinds = [(leaf.shape, leaf.dtype) for leaf in leaves]
-        self._ahead: deque[Leaves] | None = deque([leaves])  # None once training has had them
-        self._short = 0
-        self.length = self._stated_length() or (self._counted() if by_epochs else None)
-
-    @property
-    def is_one_shot(self) -> bool:
-        return isinstance(self._source, Iterator) and not isinstance(self._source, Sized)
-
-    def _open(self) -> Iterator[Any]:
-        opened = self._source if isinstance(self._source, Iterable) else self._source()
-        if (
-            not isinstance(opened, Iterable)
-            or isinstance(opened, tuple | Mapping)
-            or hasattr(opened, "shape")
-        ):
-            raise TypeError(
-                f"{self._argument} is a function that returned a {type(opened).__name__}; return "
-                "an iterator or a list of batches"
+def joined(source: Any, argument: str, data: Any, most_bytes: int) -> Any:
+    """One pass over held-out batches, as one batch that is laid out as `data` is."""
+    batches = _one_pass(source, argument)
+    read = BatchReader(_first_of(batches, argument), argument, jax.tree.leaves(data, is_typed_out))
+    parts, total = [read.first.leaves], 0
+    for number, batch in enumerate(batches, 2):
+        parts.append(copied(read(batch, number)))
+        if (total := total + nbytes(parts[-1])) > most_bytes:
+            raise MemoryError(
+                f"{argument} is a loader with over {most_bytes:,} bytes of batches, which are all "
+                "held at once; make it end sooner, or pass memory-mapped arrays"
             )
-        return _drawn_from(iter(opened))
+    return read.first.tree.unflatten(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def row_digests(batch: Leaves) -> list[int]:
+    rows = zip(*batch, strict=True)
+    return [xxhash.xxh3_64_intdigest(b"".join(x.tobytes() for x in row)) for row in rows]
+
+
+@dataclass
+class _Place:
+    """How far a source has been used. An iterator's outlives the call, so no batch is lost."""
+
+    read: BatchReader
+    unused: deque[Leaves]  # batches that have been read, but not trained on
+    step: int = 0
+
+
+_left_at: deque[tuple[Callable[[], Any], _Place]] = deque(maxlen=4)
+
+
+def _recall(iterator: Iterator[Any]) -> _Place | None:
+    return next((place for source, place in reversed(_left_at) if source() is iterator), None)
+
+
+def _remember(iterator: Iterator[Any], place: _Place) -> None:
+    try:
+        _left_at.append((weakref.ref(iterator, lambda _: place.unused.clear()), place))
+    except TypeError:  # the built-in ones allow no weak reference
+        _left_at.append((lambda: iterator, place))
+
+
+class Loader:
+    """`first` is its first batch. `may_go_on` says that the call could resume an earlier one."""
+
+    def __init__(self, source: Any, by_epochs: bool, may_go_on: bool):
+        self._source, self._by_epochs, self._pass = source, by_epochs, _one_pass(source, "data")
+        self.is_one_shot = isinstance(source, Iterator) and not isinstance(source, Sized)
+        earlier = _recall(source) if self.is_one_shot else None
+        self._goes_on = bool(earlier and may_go_on)
+        if earlier and (may_go_on or earlier.unused):
+            self._place = earlier
+        else:
+            read = BatchReader(_first_of(self._pass, "data"), "data")
+            self._place = _Place(read, deque([read.first.leaves]))
+            if self.is_one_shot:
+                _remember(source, self._place)
+        self.first, self.example = self._place.read.first, self._place.read.example
+        self._has_begun, self._short = False, 0
+        self.is_taped = False  # whether later runs get the very batches that the first ones got
+        self._tape: tuple[list[Leaves], Iterator[Leaves]] | None = None
+        self.length = self._stated_length() or (self._counted() if by_epochs else None)
 
     def _stated_length(self) -> int | None:
         try:
@@ -90,30 +136,30 @@ class Loader:
         return length if length < 2**31 or self._by_epochs else None
 
     def _counted(self) -> int:
-        assert self._ahead is not None
+        unused, room = self._place.unused, AHEAD_BYTES // nbytes(self.first.leaves)
+        count, before = len(unused), self._place.step * self._goes_on
         if self.is_one_shot and (left := operator.length_hint(self._source, -1)) >= 0:
-            return 1 + left
-        count, room = 1, AHEAD_BYTES // _nbytes(self.first.leaves)
-        for count, batch in enumerate(self._pass, 2):
-            if count <= room:
-                self._ahead.append(list(map(np.array, self.leaves_of(batch, count))))
-            elif self.is_one_shot:
+            return before + count + left
+        for count, batch in enumerate(self._pass, len(unused) + 1):
+            if count <= room or self.is_one_shot:
+                unused.append(copied(self._place.read(batch, count)))
+            if count > room and self.is_one_shot:
                 raise ValueError(
                     f"epochs was given, but data is an iterator that has not ended after {count:,} "
                     f"batches and cannot be counted; give `steps` instead, or {_AFRESH}"
                 )
-        self._pass = iter(())
-        if count > max(room, 1):
-            self._ahead = None
-        return count
+        if count > len(unused):
+            unused.clear()
+            self._pass = _one_pass(self._source, "data")
+        return before + count
 
     def short_size(self, steps: int) -> int:
         """That of a short batch among the first, or 0. To know it early saves compiling twice."""
-        ahead, size = self._ahead or deque(), self.first.count
-        room = min(steps, PEEKED, AHEAD_BYTES // 8 // _nbytes(self.first.leaves)) if ahead else 0
+        ahead, size = self._place.unused, self.first.count
+        room = min(steps, PEEKED, AHEAD_BYTES // 8 // nbytes(self.first.leaves))
         try:
-            while len(ahead) < room and len(ahead[-1][0]) == size:
-                ahead.append(list(map(np.array, self.leaves_of(next(self._pass), len(ahead) + 1))))
+            while ahead and not self._has_begun and len(ahead) < room and len(ahead[-1][0]) == size:
+                ahead.append(copied(self._place.read(next(self._pass), len(ahead) + 1)))
         except StopIteration:
             pass
         except Exception as error:  # the steps before it are still to be taken
@@ -121,54 +167,40 @@ class Loader:
         self._short = next((len(x) for x, *_ in ahead if len(x) < size), self._short)
         return self._short
 
-    def leaves_of(self, batch: Any, number: int) -> Leaves:
-        first = self.first
-        try:
-            found = first.tree.flatten_up_to(batch)
-        except ValueError:
-            raise ValueError(
-                f"batch {number:,} of {self._argument} is {jax.tree.structure(batch)}, but the "
-                f"first is {first.tree}; give every batch the same structure"
-            ) from None
-        leaves = [
-            x
-            if type(x) is np.ndarray
-            else np.asarray(as_array(in_order_of(x, name, own, "the first batch"), name))
-            for x, name, own in zip(found, first.names, self._originals, strict=True)
-        ]
-        if [(leaf.shape, leaf.dtype) for leaf in leaves] != self._kinds:
-            self._check_unlike(leaves, number)
-        return leaves
+    def has_a_row_of(self, digests: list[int]) -> bool:
+        """Which shows that it is the same data, shuffled anew."""
+        if self.is_one_shot:
+            return False
+        batches = itertools.islice(_one_pass(self._source, "data"), self.length or SEARCHED)
+        rows = (row_digests(self._place.read(x, n)) for n, x in enumerate(batches, 1))
+        self._place.unused.clear()  # a loader may serve only one pass at a time
+        self._pass = _one_pass(self._source, "data")
+        return any(not set(digests).isdisjoint(found) for found in rows)
 
-    def _check_unlike(self, leaves: Leaves, number: int) -> None:
-        for leaf, own, name in zip(leaves, self.first.leaves, self.first.names, strict=True):
-            rows = leaves[0].shape[0] if leaves[0].ndim else 0
-            fits = np.can_cast(
-                leaf.dtype, own.dtype, "same_kind" if own.dtype.kind == "f" else "safe"
-            )
-            if not (fits and 0 < rows <= len(own) and leaf.shape == (rows, *own.shape[1:])):
-                raise ValueError(
-                    f"{name} is {leaf.dtype}{list(leaf.shape)} in batch {number:,}, but "
-                    f"{own.dtype}{list(own.shape)} in the first; a later batch may only have fewer "
-                    "rows, so pad or cast them alike"
-                )
-
-    def _one_pass(self, before: int) -> Iterator[Leaves]:
-        ahead, self._ahead = self._ahead, None
-        if ahead is None:
-            self._pass = self._open()
-        count = len(ahead or ())
+    def _next_pass(self, before: int) -> Iterator[Leaves]:
+        unused, ahead = self._place.unused, []
+        if self._has_begun:
+            self._pass = _one_pass(self._source, "data")
+        else:
+            self._has_begun, ahead = True, list(unused)
+        if not self.is_one_shot:
+            unused.clear()
+        count = len(ahead)
         while ahead:
-            yield ahead.popleft()
+            yield ahead.pop(0)
         for number, batch in enumerate(self._pass, before + count + 1):
-            yield self.leaves_of(batch, number)
+            leaves = self._place.read(batch, number)
+            if self.is_one_shot:
+                unused.append(leaves := copied(leaves))
+            yield leaves
 
-    def _passes(self, steps: int) -> Iterator[Leaves]:
-        given = 0
+    def _passes(self, given: int, steps: int) -> Iterator[Leaves]:
+        """`given` counts the batches that an earlier call has had of the first pass."""
+        length, first = self.length or 0, 0
         while True:
             before = given
-            for given, batch in enumerate(self._one_pass(before), before + 1):
-                if self._by_epochs and given - before > (self.length or 0):
+            for given, batch in enumerate(self._next_pass(before), before + 1):
+                if self._by_epochs and given - first > length:
                     break
                 yield batch
             if given == before:
@@ -176,31 +208,51 @@ class Loader:
                     f"data ended after {given:,} batches, but the budget is {steps:,} steps; lower "
                     f"the budget, or to go through it again, {_AFRESH}"
                 )
-            if self._by_epochs and given - before != self.length:
-                got = given - before if given - before < (self.length or 0) else "more"
+            if self._by_epochs and given - first != length:
                 raise ValueError(
-                    f"an epoch of data should have {self.length:,} batches, but the one from step "
-                    f"{before:,} had {got}; give `steps` in place of epochs"
+                    f"an epoch of data should have {length:,} batches, but the one from step "
+                    f"{first:,} had {given - first if given - first < length else 'more'}; give "
+                    "`steps` in place of epochs"
                 )
+            first = given
 
-    def batches(self, start: int, steps: int, is_replay: bool) -> Iterator[Leaves]:
-        """Those from step `start` on. Only a replay goes through the earlier epochs again."""
-        if self._ahead is None and self.is_one_shot:
+    def _from_the_tape(self, steps: int) -> Iterator[Leaves]:
+        tape, live = self._tape = self._tape or ([], self._passes(0, steps))
+        yield from tape[:]
+        room = TAPE_BYTES // nbytes(self.first.leaves)
+        for batch in live:
+            if self._tape and len(tape) < room:
+                tape.append(batch := copied(batch))
+            elif self._tape:
+                self._tape, self.is_taped = None, False
+                tape.clear()
+            yield batch
+
+    def trained_to(self, step: int) -> None:
+        place = self._place
+        for _ in range(min(step - place.step, len(place.unused)) * self.is_one_shot):
+            place.unused.popleft()
+        place.step = step
+
+    def batches(self, starts: set[int], steps: int, is_replay: bool) -> Iterator[Leaves]:
+        """For runs that stand at these steps. Only a replay goes through earlier epochs again."""
+        start = min(starts)
+        if self._has_begun and self.is_one_shot:
             raise ValueError(
                 "data is an iterator, which can be read only once, and the runs that come next "
                 f"need its batches again; {_AFRESH}"
             )
-        within_epoch = start % self.length if self.length and not self.is_one_shot else 0
-        yield from itertools.islice(self._passes(steps), start if is_replay else within_epoch, None)
-
-    def joined(self, most_bytes: int) -> Any:
-        """One pass, as one batch."""
-        batches, total = [], 0
-        for batch in self._one_pass(0):
-            batches.append(list(map(np.array, batch)))
-            if (total := total + _nbytes(batch)) > most_bytes:
-                raise MemoryError(
-                    f"{self._argument} is a loader with over {most_bytes:,} bytes of batches, "
-                    "which are all held at once; make it end sooner, or pass memory-mapped arrays"
-                )
-        return self.first.tree.unflatten(map(np.concatenate, zip(*batches, strict=True)))
+        if self._goes_on and starts not in ({0}, {self._place.step}):
+            raise ValueError(
+                f"data is an iterator that was left at batch {self._place.step:,}, but some runs "
+                f"stand at step {min(starts - {self._place.step}):,}; pass it from its start"
+            )
+        if self._goes_on and start:
+            yield from self._passes(start, steps)
+        self._place.step = 0
+        is_taped = self.is_taped and not self.is_one_shot
+        batches = self._from_the_tape(steps) if is_taped else self._passes(0, steps)
+        for skipped in range(start if is_replay else start % (self.length or 1)):
+            next(batches)
+            self.trained_to(skipped + 1)
+        yield from batches

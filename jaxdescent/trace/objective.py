@@ -49,6 +49,7 @@ class Objective:
     projection: Callable[..., Any] | None = None
     has_aux: bool = False
     counts_steps: bool = False  # in the last leaf of the state
+    repeats_loss: bool = False  # as a first metric, for the host to put a mean in its place
     # The names of the aux in training (True) and in evaluation, once each has been traced.
     aux_names: dict[bool, tuple[str, ...]] = field(default_factory=dict)
 
@@ -104,7 +105,7 @@ class Objective:
             value, outer = value
         elif "state" in named and training:
             raise TypeError(
-                f"{name} takes `state` but returned none; "
+                f"{name} takes `state`, but its result has no place for it; "
                 f"return (value, new_state{', aux' * has_aux})"
             )
         if has_aux:
@@ -165,7 +166,7 @@ class Objective:
         scores = [
             self._call(f, name, point, batch, key, False)[0][0] for name, f in functions.items()
         ]
-        return [value, *scores, *aux]
+        return [value, *[value] * (metrics and self.repeats_loss), *scores, *aux]
 
 
 def _following(old: jax.Array, new: jax.Array) -> jax.Array:

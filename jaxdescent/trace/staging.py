@@ -15,7 +15,7 @@ from jaxdescent.core.timeline import Batching
 from jaxdescent.core.traced import Traced, trace, trace_each
 from jaxdescent.trace.after_update import extended, projected
 from jaxdescent.trace.checks import one_of
-from jaxdescent.trace.config import Config
+from jaxdescent.trace.config import RECENT_LOSS, Config
 from jaxdescent.trace.footprint import EVALUATION_BYTES, GRADIENT_BYTES, choose_blocks, streams
 from jaxdescent.trace.objective import Objective
 from jaxdescent.trace.optimizers import Factory, trace_optimizer
@@ -46,9 +46,9 @@ def _names(config: Config, objective: Objective) -> tuple[tuple[str, ...], dict[
     evaluated = objective.aux_names.get(False, ())
     if twice := config.metrics.keys() & evaluated:
         raise ValueError(f"both metrics and the loss's aux have {min(twice)!r}; rename one of them")
-    losses = ["loss", "validation_loss"]
-    own = [f"aux/{name}" if name in losses else name for name in evaluated]
-    names = (*losses[: 1 + config.holds_out], *config.metrics, *own)
+    own = [f"aux/{n}" if n in ("loss", "validation_loss", RECENT_LOSS) else n for n in evaluated]
+    second = ["validation_loss"] * config.holds_out + [RECENT_LOSS] * config.has_recent_loss
+    names = ("loss", *second, *config.metrics, *own)
     one_of("select", config.selected, names)
     first = len(names) - len(own)
     if config.holds_out:  # see `Program.in_order`
