@@ -156,6 +156,7 @@ def restore(
         progress = progress._replace(outcome=outcome)
         different = changed_values(job, ledger.call, progress, seeds, unsure)
     if job.loader and not different:
+        job.loader.is_resumed = True
         ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
         if not (ledger.is_replay or job.loader.has_a_row_of(call["first_batch"])):
             different = [_OTHER_BATCHES]

@@ -124,6 +124,7 @@ class Loader:
                 _remember(source, self._place)
         self.first, self.example = self._place.read.first, self._place.read.example
         self._has_begun, self._short = False, 0
+        self.is_resumed = False  # whether some runs have had batches in an earlier call
         self.is_taped = False  # whether later runs get the very batches that the first ones got
         self._tape: tuple[list[Leaves], Iterator[Leaves]] | None = None
         self.length = self._stated_length() or (self._counted() if by_epochs else None)
@@ -242,7 +243,7 @@ class Loader:
                 "data is an iterator, which can be read only once, and the runs that come next "
                 f"need its batches again; {_AFRESH}"
             )
-        if self._goes_on and starts not in ({0}, {self._place.step}):
+        if self._goes_on and self.is_resumed and starts != {self._place.step}:
             raise ValueError(
                 f"data is an iterator that was left at batch {self._place.step:,}, but some runs "
                 f"stand at step {min(starts - {self._place.step}):,}; pass it from its start"
