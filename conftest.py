@@ -2,7 +2,6 @@
 
 import functools
 import os
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +33,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-if jax.__version_info__ < (0, 11):
-    # Its older emitters compile in two thirds of the time. Tests in other processes do without.
-    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
-    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
-        jax.jit(jnp.negative)(0.0)  # XLA reads its flags once
 # On a GPU, the plain JAX that tests compare with would round its matmuls to 10 bits. Our own calls
 # run under the default that users get.
 if jax.default_backend() != "cpu":

@@ -13,7 +13,7 @@ from scipy.stats import loguniform, randint, uniform
 
 import jaxdescent as jd
 from jaxdescent.runtime import wave
-from tests.common import line_loss, q, regression
+from tests.common import distance, line_loss, q, regression
 
 PARAMS, DATA = regression(rows=40)
 SPACE = {

@@ -1,9 +1,9 @@
 """Checkpoints that release 0.1.0 wrote. They are never made again: every release resumes them."""
 
+import functools
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 
@@ -14,10 +14,7 @@ from tests.stored_calls import CALLS
 
 STORED = ROOT / "tests" / "format-1" / "checkpoints"
 RESULTS = json.loads((STORED / "results.json").read_text())  # of the unbroken runs
-pytestmark = [
-    cpu_only,
-    pytest.mark.skipif(jax.__version__ != "0.10.2", reason="another JAX traces other programs"),
-]
+pytestmark = cpu_only
 
 
 @pytest.mark.parametrize("stage", ["half", "finished"])
@@ -39,9 +36,13 @@ def test_its_work_is_not_done_again_and_it_opens_again_once_resumed(name, tmp_pa
         shutil.copytree(STORED / f"{name}-{s}", tmp_path / s) for s in ("half", "finished")
     )
     advance, begins = wave.Waves._advance, []
-    monkeypatch.setattr(
-        wave.Waves, "_advance", lambda w, *args: begins.append(w.step) or advance(w, *args)
-    )
+
+    def spying(waves, *args):
+        if waves.ledger.config.engine == "auto":  # and not the few steps that check the call
+            begins.append(waves.step)
+        advance(waves, *args)
+
+    monkeypatch.setattr(wave.Waves, "_advance", spying)
     resumed = CALLS[name](checkpoint=half)
     assert begins[0] > 0
     begins.clear()
@@ -56,5 +57,27 @@ def test_another_loss_is_still_refused(name, tmp_path, monkeypatch):
     monkeypatch.setattr(
         jd, "fit", lambda f, *args, **more: fit(lambda w, b: 2 * f(w, b), *args, **more)
     )
-    with pytest.raises(ValueError, match="different loss"):
+    with pytest.raises(ValueError, match="different.*loss"):
         CALLS[name](checkpoint=folder)
+
+
+@pytest.mark.parametrize(
+    "change", [{"optimizer": functools.partial(jd.adam, b1=0.5)}, {"schedule": "linear"}]
+)
+def test_other_steps_are_refused_whatever_the_version_of_jax(change, tmp_path, monkeypatch):
+    folder, fit = shutil.copytree(STORED / "fit-half", tmp_path / "folder"), jd.fit
+    monkeypatch.setattr(jd, "fit", lambda *args, **more: fit(*args, **more | change))
+    with pytest.raises(ValueError, match=f"different.*{next(iter(change))}"):
+        CALLS["fit"](checkpoint=folder)
+
+
+def test_a_result_of_another_jax_goes_on_if_it_begins_alike():
+    def run(steps, power=2, **more):
+        return jd.minimize(lambda w: abs(w) ** power, 1.0, learning_rate=0.1, steps=steps, **more)
+
+    first = run(4)
+    call = first.progress[0].call
+    call["jax"], call["identity"][1]["loss"] = "0.1", "traced otherwise"
+    assert run(8, resume=first).params == run(8).params
+    with pytest.raises(ValueError, match=r"different loss; jax version \(0.1\)"):
+        run(8, power=3, resume=first)

@@ -15,10 +15,12 @@ from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Status
 from jaxdescent.core.traced import Traced, array_digest, trace_each
 from jaxdescent.runtime.failures import ERROR_BYTES
+from jaxdescent.runtime.identity import is_from_another_jax
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job
 
+_TRACED = ("loss", "optimizer", "schedule", "metrics")
 _REVISED_LOSSES = ("_without_impossible_classes", "_without_certain_rows")
 
 
@@ -130,10 +132,12 @@ def differences(job: Job, config: Config, call: dict[str, Any]) -> tuple[list[st
     unsure: list[str] = []
     ours = _identity(job, call["settings"], config.keep != "best")
     for theirs, own in zip(call["version_1"], ours, strict=True):
-        names = [
-            n for n in own if theirs[n] != own[n] and not _is_same_in_blocks(job, n, theirs[n])
-        ]
-        unsure += [name for name in names if _was_revised(job, name)]
+        names = [name for name in own if theirs[name] != own[name]]
+        if is_from_another_jax(call, job):
+            unsure += [name for name in names if name in _TRACED]
+        else:
+            names = [name for name in names if not _is_same_in_blocks(job, name, theirs[name])]
+            unsure += [name for name in names if _was_revised(job, name)]
         if different := [name for name in names if name not in unsure]:
             return different, []
     return [], unsure

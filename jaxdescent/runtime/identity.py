@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -22,6 +23,8 @@ from jaxdescent.trace.config import Config, Folds
 from jaxdescent.trace.job import Job, Outcome
 from jaxdescent.trace.loaders import row_digests
 from jaxdescent.trace.objective import Axes
+
+RERUN_STEPS = 32  # few enough that rounding has not yet grown
 
 
 class OtherCallError(ValueError):
@@ -160,8 +163,38 @@ def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: 
     return True
 
 
+def _begins_alike(job: Job, progress: Progress, rerun: Callable[[Job], Outcome]) -> bool:
+    """Whether the run that gained most in its first steps takes the same course again."""
+    outcome, stride = progress.outcome, progress.call["stride"]
+    steps = outcome.steps[:: len(job.seeds)]
+    slots = min(max(2, RERUN_STEPS // stride), int(steps.max()) // stride)
+    saved = outcome.losses[:: len(job.seeds), :slots]
+    if not slots or not (sound := (steps >= slots * stride) & np.isfinite(saved).all(axis=1)).any():
+        return True  # no step is kept
+    setting = np.argmin(np.where(sound, saved.sum(axis=1), np.inf), keepdims=True)
+    timeline = dataclasses.replace(
+        job.timeline, steps=slots * stride, stride=stride, rungs=(), report_every=0
+    )
+    one = {"hyper": take(job.hyper, setting), "starts": take(job.starts, slice(1)), "dropped": None}
+    again = rerun(
+        dataclasses.replace(job, seeds=job.seeds[: job.fold_count], timeline=timeline, **one)
+    )
+    allowed = 1e-3 * np.ptp(saved[setting])
+    return bool(np.allclose(again.losses[0], saved[setting], rtol=1e-4, atol=allowed))
+
+
+def is_from_another_jax(call: dict[str, Any], job: Job) -> bool:
+    """It traced other programs, so only values can tell. A loader's steps cannot be run again."""
+    return call["jax"] != jax.__version__ and job.loader is None
+
+
 def changed_values(
-    job: Job, call: dict[str, Any], progress: Progress, seeds: np.ndarray, unsure: list[str]
+    job: Job,
+    call: dict[str, Any],
+    progress: Progress,
+    seeds: np.ndarray,
+    unsure: list[str],
+    rerun: Callable[[Job], Outcome],
 ) -> list[str]:
     """Computes again what digests cannot vouch for, and names it if it has changed.
 
@@ -177,4 +210,6 @@ def changed_values(
     saved = progress.call.get("witness") if seeds[0] >= 0 else None
     steps_alike = saved is None or _are_close(_witness(earlier), saved)
     holds = steps_alike and _scores_still_hold(earlier, progress.outcome, progress.done, seeds >= 0)
+    if holds and is_from_another_jax(progress.call, job):
+        holds = seeds[0] >= 0 and _begins_alike(earlier, progress, rerun)
     return [] if holds else unsure

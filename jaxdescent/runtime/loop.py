@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jaxdescent.runtime.choice import arrange
 from jaxdescent.runtime.diagnosis import blame_data_for_the_start
 from jaxdescent.runtime.failures import is_out_of_memory
 from jaxdescent.runtime.ledger import Ledger, refuse_if_too_large
-from jaxdescent.runtime.machine import Machine
+from jaxdescent.runtime.machine import Machine, this_machine
 from jaxdescent.runtime.plan import Plan, make_plan
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.runtime.reporting import call_back, progress_bar
@@ -25,7 +26,7 @@ from jaxdescent.runtime.scoring import start_scores
 from jaxdescent.runtime.wave import Waves
 from jaxdescent.runtime.workers import workers
 from jaxdescent.trace.config import Config
-from jaxdescent.trace.job import Job
+from jaxdescent.trace.job import Job, Outcome
 
 View = Callable[[Ledger], Any]  # makes the call's result from a job's ledger
 
@@ -101,14 +102,22 @@ class Earlier(NamedTuple):
         )
 
     def ledger(self, job: Job, config: Config) -> Ledger:
+        def rerun(part: Job) -> Outcome:
+            quietly = replace(config, callback=None, progress=False, engine="xla")
+            afresh = Earlier("", None, None, False)
+            done = run_job(part, quietly, this_machine(config.memory), afresh, lambda _: None)
+            if done.interruption:
+                raise done.interruption
+            return done.outcome
+
         ledger, checkpoint = Ledger(job, config, self.key), self.checkpoint
         if checkpoint is not None and checkpoint.exists():
             saved = checkpoint.read()
-            restore(ledger, saved, str(checkpoint), checkpoint.may_grow, False)
+            restore(ledger, saved, str(checkpoint), checkpoint.may_grow, False, rerun)
             # The file is replaced, so state that it once kept must not be dropped.
             ledger.keeps_state |= saved.call.get("keeps_state", False)
         elif self.resumed is not None:
-            restore(ledger, self.resumed, "resume", True, self.may_shrink)
+            restore(ledger, self.resumed, "resume", True, self.may_shrink, rerun)
         return ledger
 
 

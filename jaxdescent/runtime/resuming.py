@@ -1,12 +1,20 @@
 """Enters earlier work in a job's ledger, so that only what is missing is done."""
 
+from collections.abc import Callable
+
 import jax
 import numpy as np
 
 from jaxdescent.core.state import Leaves, Status
 from jaxdescent.core.timeline import marks
 from jaxdescent.runtime import format1
-from jaxdescent.runtime.identity import OtherCallError, changed_values, differences, start_digests
+from jaxdescent.runtime.identity import (
+    OtherCallError,
+    changed_values,
+    differences,
+    is_from_another_jax,
+    start_digests,
+)
 from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.job import Job, Outcome
@@ -124,7 +132,12 @@ def _changes(
 
 
 def restore(
-    ledger: Ledger, progress: Progress, source: str, may_grow: bool, may_shrink: bool
+    ledger: Ledger,
+    progress: Progress,
+    source: str,
+    may_grow: bool,
+    may_shrink: bool,
+    rerun: Callable[[Job], Outcome],
 ) -> None:
     """Raises, with nothing changed, unless the job is the earlier one, or differs as it may.
 
@@ -143,9 +156,15 @@ def restore(
         different, unsure = format1.differences(job, ledger.config, call)
     elif (progress.starts[seeds >= 0] != start_digests(job)[seeds[seeds >= 0]]).any():
         different.append("params or state")
+    elif is_from_another_jax(call, job):
+        different = different or differences(call, ledger.call, parts=1)
+        unsure = differences(call, ledger.call)
     else:
         different = different or differences(call, ledger.call)
-    if different == ["schedule"] and _BUDGET in changes:
+    may_be_fitted = (
+        not different and "schedule" in unsure and isinstance(ledger.config.schedule, str)
+    )
+    if (different == ["schedule"] or may_be_fitted) and _BUDGET in changes:
         raise ValueError(
             f"{source} cannot go on to these epochs or steps: a named schedule is fitted to its "
             "budget, so its earlier steps would change. Give a schedule of your own that does not "
@@ -154,7 +173,7 @@ def restore(
     if not different:
         outcome = jax.tree.structure(ledger.outcome).unflatten(jax.tree.leaves(progress.outcome))
         progress = progress._replace(outcome=outcome)
-        different = changed_values(job, ledger.call, progress, seeds, unsure)
+        different = changed_values(job, ledger.call, progress, seeds, unsure, rerun)
     if job.loader and not different:
         job.loader.is_resumed = True
         ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]

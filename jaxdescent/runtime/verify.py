@@ -21,9 +21,7 @@ from jaxdescent.trace.cache import cached
 from jaxdescent.trace.job import Job
 
 # The reference runs once, so it should compile fast rather than run fast.
-_QUICKLY: tuple[tuple[str, Any], ...] = (("xla_backend_optimization_level", 0),)
-if jax.__version_info__ < (0, 11):  # which still has its older emitters, twice as quick
-    _QUICKLY += (("xla_cpu_use_fusion_emitters", False),)
+_QUICKLY = (("xla_backend_optimization_level", 0),)
 
 
 def _reference_device() -> Any:
