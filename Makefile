@@ -29,5 +29,5 @@ h100: $(VENV)/has-dev
 # ALSO adds to what is installed, as in: make test ALSO=jax==0.11.2
 $(VENV)/has-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(ALSO)
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]" $(ALSO)
 	touch $@

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Compiling takes most of the time, so all the processes of one test run share what XLA has made.
+_compiled = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+for name, value in {
+    "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR", _compiled.name),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+    "jax_persistent_cache_min_entry_size_bytes": -1,
+}.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
 # On a GPU, the plain JAX that tests compare with would round its matmuls to 10 bits. Our own calls
 # run under the default that users get.
 if jax.default_backend() != "cpu":

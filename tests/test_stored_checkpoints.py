@@ -57,7 +57,7 @@ def test_another_loss_is_still_refused(name, tmp_path, monkeypatch):
     monkeypatch.setattr(
         jd, "fit", lambda f, *args, **more: fit(lambda w, b: 2 * f(w, b), *args, **more)
     )
-    with pytest.raises(ValueError, match="different.*loss"):
+    with pytest.raises(ValueError, match=r"different.*loss"):
         CALLS[name](checkpoint=folder)
 
 

@@ -12,9 +12,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", jax: "jax==0.10.*" }
+          - { python: "3.15", jax: "jax" }
           - { python: "3.12", jax: "jax==0.11.2" }
-          - { python: "3.12", jax: "jax" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

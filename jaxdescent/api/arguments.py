@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,8 +28,6 @@ MOST_SEEDS = 2**20
 DEFAULT_HALVINGS = 3
 ENDLESS = 2**31 - 1  # as a patience
 _COUNTS = ["eval_every", "eval_batch_size", "patience", "history_length", "memory"]
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def _unknown(name: str, call: str, known: list[str]) -> str:
@@ -48,7 +46,7 @@ def _unknown(name: str, call: str, known: list[str]) -> str:
     return f"unknown argument {name}; {hint}"
 
 
-def with_hints(call: Callable[P, R]) -> Callable[P, R]:
+def with_hints[**P, R](call: Callable[P, R]) -> Callable[P, R]:
     """Python's own error for an unknown argument does not say what to write instead."""
     known = list(inspect.signature(call).parameters)
 

@@ -195,7 +195,7 @@ def _pooling_gradient(
         return None
     worst = np.array(-np.inf if select_prim.name == "ge" else np.inf, x.dtype)
     wide = lax.pad(x, worst, [(*ends, 0) for ends in padding])
-    corners = np.array(list(np.ndindex(*window_dimensions)))
+    corners: Any = np.array(list(np.ndindex(*window_dimensions)))
     span = (np.array(source.shape) - 1) * window_strides + 1
     taps = [lax.slice(wide, c.tolist(), (c + span).tolist(), window_strides) for c in corners]
     best, chosen = taps[0], jnp.zeros(source.shape, np.int32)

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from jaxdescent.compiler.expressions import ZERO, Expr, identity_of, is_float, walk
 from jaxdescent.compiler.loops import Buffer, Index, Nest
@@ -48,7 +48,7 @@ def simplified(expr: Expr) -> Expr | None:
     return None
 
 
-class Emitter(Generic[Code]):
+class Emitter[Code]:
     """Evaluates each expression once, in the outermost loop that has all its variables."""
 
     def __init__(self) -> None:

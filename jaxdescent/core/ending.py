@@ -48,7 +48,7 @@ def _blew_up(xp: ModuleType, lanes: Stopped, rise: chex.Array, ends: np.ndarray)
     seen, start = ends <= lanes.steps[:, None], lanes.start_scores[:, 0]
     size = xp.abs(start)
 
-    def highest(count: int) -> chex.Array:
+    def highest(count: int | np.integer) -> chex.Array:
         return xp.where(seen, curve, -xp.inf)[..., :count].max(axis=-1)
 
     # The start's loss may be 0, and a loss has no natural unit, so the params show what is large.

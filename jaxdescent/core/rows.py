@@ -151,7 +151,7 @@ Data = Leaves | Hosted | Sample | Subsets
 def subsets_of(folds: Sequence[Rows]) -> Subsets:
     first = folds[0]
     assert first.source is not None
-    numbers = np.concatenate([fold.chosen for fold in folds])  # type: ignore[arg-type]
+    numbers = np.concatenate([fold.chosen for fold in folds])  # type: ignore[misc]
     return Subsets(first.source.whole(), numbers, None, tuple(first.shapes(first.count)))
 
 

@@ -9,7 +9,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import chex
 import jax
@@ -21,8 +21,6 @@ from jaxdescent.core.keys import from_bits, key_impl, raw_bits
 # Derivative rules are opaque closures, fresh on each trace. Gradients are traced, so the digest
 # of the gradient's program covers what these rules do.
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
-K = TypeVar("K")
-T = TypeVar("T")
 _IDENTITY = re.compile(r"0x[0-9a-f]{8,}")
 
 
@@ -38,7 +36,7 @@ def array_digest(array: Any) -> str:
     return f"{array.dtype.str}{array.shape}{content.hexdigest()}"
 
 
-def once_for_each(function: Callable[[K], T]) -> Callable[[K], T]:
+def once_for_each[K, T](function: Callable[[K], T]) -> Callable[[K], T]:
     """Remembers a result for as long as its argument lives, as the jaxprs of JAX's functions do."""
     known: weakref.WeakKeyDictionary[K, T] = weakref.WeakKeyDictionary()
 

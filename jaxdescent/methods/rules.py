@@ -4,7 +4,7 @@ In the equations, g is the gradient, lr the learning rate and t the step, from 1
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -13,8 +13,8 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-Optimizer: TypeAlias = optax.GradientTransformation
-Rate: TypeAlias = optax.ScalarOrSchedule
+type Optimizer = optax.GradientTransformation
+type Rate = optax.ScalarOrSchedule
 
 
 class RuleState(NamedTuple):

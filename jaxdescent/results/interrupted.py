@@ -2,12 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from jaxdescent.core.errors import Halted
 
-P = ParamSpec("P")
-R = TypeVar("R")
 _WHERE = "the result so far is this exception's `partial`; at a prompt, sys.last_value.partial"
 
 
@@ -20,7 +18,7 @@ class Interrupted(KeyboardInterrupt):
         self.reason: KeyboardInterrupt | None = getattr(reason, "reason", reason)
 
 
-def keeping_its_work(call: Callable[P, R]) -> Callable[P, R]:
+def keeping_its_work[**P, R](call: Callable[P, R]) -> Callable[P, R]:
     """A halt travels up as Ctrl-C does. Here it becomes the result, or the error behind it."""
 
     @functools.wraps(call)

@@ -107,6 +107,6 @@ class Reading:
         if not len(above) or not self.made_progress:
             return False
         # Collapsed: some seed of the next rate up gave back over half of the gain.
-        worst = self.confirmed.get(above[0], self.merit[above[0]]).max()
+        worst = self.confirmed.get(int(above[0]), self.merit[above[0]]).max()
         collapsed = np.isfinite(worst) and worst > self.samples.max() + self.gain / 2
         return bool(collapsed or np.isin(self.curves.status[above[0]], BROKEN).any())

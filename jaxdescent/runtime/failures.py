@@ -9,12 +9,10 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import jax
 import numpy as np
 
-T = TypeVar("T")
 ERROR_BYTES = 512
 _EXCEPTION = re.compile(r"^(?:\w+\.)*(_?[A-Z]\w*(?::.*)?)$", re.MULTILINE)
 
@@ -31,7 +29,7 @@ def _message(error: Exception) -> str:
     return text[found.start(1) if found else 0 :].strip().lstrip("_").split("\n\n")[0]
 
 
-def tried(attempt: Callable[[], T]) -> T | str:
+def tried[T](attempt: Callable[[], T]) -> T | str:
     """Its result, or the message of what a callback in it raised."""
     try:
         with _without_tracebacks():
@@ -42,7 +40,7 @@ def tried(attempt: Callable[[], T]) -> T | str:
         return _message(error)
 
 
-def sorted_out(
+def sorted_out[T](
     attempt: Callable[[np.ndarray], T], places: np.ndarray
 ) -> Iterator[tuple[np.ndarray, T | str]]:
     """Parts of `places` with their results, and single places with their errors."""

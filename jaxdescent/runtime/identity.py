@@ -145,11 +145,11 @@ def _are_close(ours: Any, saved: Any) -> bool:
 
 def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: Any) -> bool:
     """Whether a start and a finished run score now what they did when they were saved."""
-    checks = []
+    checks: list[tuple[Any, Point, np.ndarray]] = []
     is_known = np.isfinite(outcome.start_scores[:, 0]) & np.resize(has_start, len(done))
     # A finished run's start may have been scored again, under its final state.
     for lane in np.flatnonzero(is_known & (~done | (not job.starts[1])))[:1]:
-        checks.append((lane, job.start_of(lane), outcome.start_scores[lane]))
+        checks.append((lane, job.start_of(np.asarray(lane)), outcome.start_scores[lane]))
     is_sound = (done & is_known)[outcome.kept_lanes] & np.isfinite(
         outcome.scores[outcome.kept_lanes, 0]
     )

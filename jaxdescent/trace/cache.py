@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 
@@ -13,7 +13,6 @@ from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.rewriting import Rules, applies, rewritten
 from jaxdescent.core.traced import shape_of
 
-T = TypeVar("T")
 MOST_PROGRAMS = 128
 PROGRAMS: dict[Hashable, Any] = {}  # in the order of their last use
 _pending: set[Future[Any]] = set()
@@ -40,7 +39,7 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
+def cached[T](what: Hashable, args: Any, build: Callable[[], T]) -> T:
     """`build()`, unless `what` was built before for arguments of this structure and shape."""
     key = key_of(what, args)
     found = PROGRAMS.get(key)
@@ -60,7 +59,7 @@ def cached(what: Hashable, args: Any, build: Callable[[], T]) -> T:
     return found
 
 
-def in_background(compiler: Callable[..., T], *args: Any) -> Future[T]:
+def in_background[T](compiler: Callable[..., T], *args: Any) -> Future[T]:
     future = _compilers.submit(compiler, *args)
     _pending.add(future)
     future.add_done_callback(_pending.discard)
@@ -88,7 +87,8 @@ def lower_flat(
     # The caller's code was traced under the caller's rules; ours is written for the usual ones.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         traced = jax.jit(flat, **jit_options).trace(*lists)
-        if rules and applies(rules, program := traced.jaxpr):
+        # `lojax` opens the operations, such as searchsorted, that JAX expands only as it lowers.
+        if rules and applies(rules, program := traced.lojax.jaxpr):
             again = jax.jit(
                 lambda *parts: rewritten(program, jax.tree.leaves(parts), rules), **jit_options
             )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import chex
 import numpy as np
@@ -16,21 +16,19 @@ from jaxdescent.trace.checks import one_of, whole_number
 from jaxdescent.trace.loaders import Loader
 
 # A loss or metric. Which further arguments it gets depends on the names that it gives them.
-Figure: TypeAlias = Callable[..., chex.Numeric | tuple[Any, ...]]
+type Figure = Callable[..., chex.Numeric | tuple[Any, ...]]
 # Also a Flax or Equinox model, a data frame or nested lists, which have no common type.
-Tree: TypeAlias = chex.ArrayTree | object
-Optimizer: TypeAlias = (
-    str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
-)
-Schedule: TypeAlias = str | optax.Schedule
-Projection: TypeAlias = Callable[..., Any]  # params -> params, and it may name settings
-Average: TypeAlias = float | Literal["polyak"] | optax.GradientTransformation
+type Tree = chex.ArrayTree | object
+type Optimizer = str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+type Schedule = str | optax.Schedule
+type Projection = Callable[..., Any]  # params -> params, and it may name settings
+type Average = float | Literal["polyak"] | optax.GradientTransformation
 # A count of folds, a scikit-learn splitter, or the training and held-out row numbers of each fold.
-Splits: TypeAlias = int | Iterable[tuple[ArrayLike, ArrayLike]] | object
-EngineName: TypeAlias = Literal["auto", "xla", "fused"]
+type Splits = int | Iterable[tuple[ArrayLike, ArrayLike]] | object
+type EngineName = Literal["auto", "xla", "fused"]
 RECENT_LOSS = "recent_loss"
 SETTABLE = ("batch_size", "schedule", "epochs", "steps")  # the arguments that can be settings
-Folds: TypeAlias = tuple[tuple[Rows, Rows], ...]  # the training and the held-out rows of each
+type Folds = tuple[tuple[Rows, Rows], ...]  # the training and the held-out rows of each
 
 
 def checked_settable(name: str, value: Any) -> Any:
