@@ -13,7 +13,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-type Optimizer = optax.GradientTransformation
+Optimizer = optax.GradientTransformation
 type Rate = optax.ScalarOrSchedule
 
 
