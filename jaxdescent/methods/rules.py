@@ -13,7 +13,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-Optimizer = optax.GradientTransformation
+type Optimizer = optax.GradientTransformation
 type Rate = optax.ScalarOrSchedule
 
 
@@ -51,7 +51,7 @@ def _lift(
         )
         return directions, RuleState(steps, tuple(updated))
 
-    return Optimizer(init, update)
+    return optax.GradientTransformation(init, update)
 
 
 def _square(g: Array) -> Array:
