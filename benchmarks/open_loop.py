@@ -89,7 +89,7 @@ def pieces():
 
 
 def callbacks():
-    """On a job of 2 s, in 100 epochs with validation."""
+    """One each epoch, on a job of 2 s with validation."""
     for name, rates in itertools.product(MODELS, (RATES[:1], RATES)):
 
         def call(steps, epochs=1, name=name, rates=rates, **options):
@@ -100,16 +100,18 @@ def callbacks():
                 return lambda: jd.fit(loss, params, data, learning_rate=rates[0], **options).loss
             return sweeping(loss, params, data, rates=rates, **options)
 
-        steps, seen = steps_for(2, lambda steps: call(steps // 16, 16)) // 100, []
-        calls = (
-            call(steps, 100, callback=lambda r, seen=seen: seen.append(r.validation_loss)),
-            call(steps, 100),
-        )
-        timing.alternate(calls, 1)
-        ours, plain = timing.alternate(calls, 5)
-        assert len(seen) == 6 * 100
-        what = f"{name}, {len(rates)} rates, {plain:.1f} s, callback: added time"
-        yield timing.target(what, ours / plain - 1, 0.1, most=True)
+        total = steps_for(2, lambda steps: call(steps // 16, 16))
+        for epochs in (25, 100):
+            seen = []
+            logging = call(
+                total // epochs, epochs, callback=lambda r, s=seen: s.append(r.validation_loss)
+            )
+            calls = logging, call(total // epochs, epochs)
+            timing.alternate(calls, 1)
+            ours, plain = timing.alternate(calls, 3)
+            assert len(seen) == 4 * epochs
+            what = f"{name}, {len(rates)} rates, {epochs} callbacks in {plain:.1f} s: added time"
+            yield timing.target(what, ours / plain - 1, 0.1, most=True)
 
 
 def batches(data, steps):

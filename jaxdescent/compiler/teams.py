@@ -11,7 +11,7 @@ from jaxdescent.compiler.expressions import Expr, variable, walk
 from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Wait
 from jaxdescent.compiler.schedule import LANE, Scheduled, at_point
 
-LEAST_WORK = 20_000  # operations in a nest that are worth waiting for the others
+LEAST_WORK = 8000  # operations in a nest that are worth waiting for the others
 
 
 def _work(nest: Nest) -> int:

@@ -142,7 +142,9 @@ def _inside(job: Job, machine: Machine) -> CpuEngine:
     seconds = (cost.flops * 4e-12 + cost.elements * element) * _narrowness(job)
     seconds += max(batch_bytes(job), gathered_bytes(job)) * 3.4e-11
     seconds += _reread_bytes(job) * 2e-11
-    team = min(machine.cores // job.lanes, cost.flops // TEAM_FLOPS, MOST_IN_A_TEAM)
+    # With narrower vectors a step takes longer, so waiting for each other costs less beside it.
+    worth = int(cost.flops * max(1, 16 / this_processor().vector_lanes) ** 2) // TEAM_FLOPS
+    team = min(machine.cores // job.lanes, worth, MOST_IN_A_TEAM)
     team = max(1, team) if os.name == "posix" else 1  # the kernel calls sched_yield
     engine = _in_tiles(job, machine, 1, seconds / team**0.75 + cost.operations * 7e-10)
     return dataclasses.replace(engine, team=team)

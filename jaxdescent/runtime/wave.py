@@ -10,17 +10,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdescent.core.ending import finish
 from jaxdescent.core.errors import Halted, UnsupportedError
 from jaxdescent.core.scan import Chunk
-from jaxdescent.core.state import RUNNING, Lane, Origin, Point, Status
+from jaxdescent.core.state import RUNNING, Lane, Status
 from jaxdescent.core.timeline import Segments, ceil_div
 from jaxdescent.runtime.feed import Feed
-from jaxdescent.runtime.latest import comparable_start, latest_scores, with_training_means
+from jaxdescent.runtime.judging import ended, to_prune
+from jaxdescent.runtime.latest import latest_scores
 from jaxdescent.runtime.ledger import Ledger, results_of
 from jaxdescent.runtime.plan import Plan
 from jaxdescent.runtime.progress import NONE_PAUSED, Paused
-from jaxdescent.runtime.pruning import hopeless, worse_half
 from jaxdescent.runtime.stepping import Kernels
 from jaxdescent.runtime.tiles import Tile, concatenate, cut, lane_shapes, pack, padded, take
 from jaxdescent.runtime.workers import ctrl_c_deferred, together
@@ -34,13 +33,6 @@ class Ready(NamedTuple):
     segments: Segments
     chunks: dict[int, Future[Chunk]]  # for each group of tiles
     kernels: Kernels
-
-
-def _among(wanted: np.ndarray, function: Any, lanes: Any, otherwise: np.ndarray) -> np.ndarray:
-    results = otherwise.copy()
-    if wanted.any():
-        results[wanted] = function(lanes if wanted.all() else take(lanes, wanted))
-    return results
 
 
 class Waves:
@@ -157,41 +149,15 @@ class Waves:
             tiles += full + loose
         self.tiles = tiles
 
-    def _scores_at(self, lanes: tuple[Point, Origin], errors: Any = None) -> np.ndarray:
-        return self.kernels.score(lanes[1], lambda places: take(lanes[0], places), errors)
-
-    def _as_reported(self, lanes: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """A loader's first batch, which gave these scores, does not stand for the rest."""
-        if self.job.loader is None:
-            return scores
-        with np.errstate(all="ignore"):
-            means = with_training_means(self.job, self.ledger.outcome, lanes, scores)
-        return np.where(np.isfinite(scores[:, :1]), means, scores)
-
     def _prune(self) -> None:
-        """Of the settings that still have a running lane."""
         if self.job.dropped is not None:
             return
         self.write_results()
-        job, outcome = self.job, self.ledger.outcome
-        lanes = self.ledger.wave.reshape(-1, len(job.seeds))
-        lanes = lanes[(outcome.status[lanes] == RUNNING).any(axis=1)]
-        if not len(lanes):
-            return
-        stopped = self.ledger.stopped(lanes.ravel())
-        now = self._as_reported(lanes.ravel(), self._scores_at((stopped.end, stopped.origin)))
-        merit = job.ranking.of(now.reshape(*lanes.shape, -1), outcome.status[lanes]).mean(axis=1)
-        if self.ledger.config.stops_hopeless:
-            start = job.ranking.sign * outcome.start_scores[lanes, job.ranking.column].mean(axis=1)
-            hyper = take(job.hyper, lanes[:, 0] // len(job.seeds))
-            losers = lanes[hopeless(hyper, merit, start, self.step / job.timeline.steps)]
-        else:
-            losers = lanes[worse_half(merit)]
-        losers = losers[outcome.status[losers] == RUNNING]
+        losers = to_prune(self.ledger, self.kernels.score, self.step)
         for tile in self.tiles:
             tile.live &= ~np.isin(tile.lanes, losers)
         self._repack(always=True)
-        outcome.status[losers] = Status.PRUNED
+        self.ledger.outcome.status[losers] = Status.PRUNED
 
     def _taking(self, tail: int) -> Kernels:
         if tail not in self._by_tail:
@@ -278,30 +244,13 @@ class Waves:
         with self._changing():
             self.put_down()
 
-    def _ended(self, lanes: np.ndarray) -> tuple[Any, Any, Any]:
-        stopped = self.ledger.stopped(lanes)
-        with np.errstate(all="ignore"):
-            status, scores, before = finish(np, _among, self._scores_at, stopped, *self.job.ending)
-        lost = np.flatnonzero((status == Status.DIVERGED) & (stopped.status != Status.DIVERGED))
-        if self.job.calls_back and len(lost):  # it may be their last evaluation that raised
-            errors: dict[int, str] = {}
-            self._scores_at(take((stopped.end, stopped.origin), lost), errors)
-            for place, message in errors.items():
-                status[lost[place]] = Status.FAILED
-                self.ledger.write_failure(lanes[lost[place]], message)
-        if self.job.loader is None:
-            return status, scores, before
-        shown = self._as_reported(lanes, scores)
-        with np.errstate(all="ignore"):
-            return status, shown, comparable_start(self.job, before, scores, shown)
-
     def finish(self) -> None:
-        ended = self._ended(self.ledger.wave)
+        results = ended(self.ledger, self.kernels.score, self.ledger.wave)
         with self._changing():
-            self.ledger.close_wave(*ended)
+            self.ledger.close_wave(*results)
 
     def score_unfinished(self) -> None:
         """Once they are put down. They stay as they are, so that they can be resumed."""
         outcome, lanes = self.ledger.outcome, self.ledger.wave
         if len(lanes := lanes[(outcome.steps[lanes] > 0) | (outcome.status[lanes] != RUNNING)]):
-            outcome.scores[lanes] = self._ended(lanes)[1]
+            outcome.scores[lanes] = ended(self.ledger, self.kernels.score, lanes)[1]
