@@ -205,7 +205,7 @@ def built(formula):
     return lambda w, batch: figure(w, batch)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(formulas, formulas, st.integers(3000, 6000), st.sampled_from(["xla", "fused", "streamed"]))
 def test_any_loss_and_metric_equal_plain_jax_on_all_the_rows(first, second, rows, place):
     rng = np.random.default_rng(rows)

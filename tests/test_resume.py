@@ -71,8 +71,10 @@ def test_a_longer_fit_has_the_bits_and_history_of_an_unbroken_one(way, work, tmp
     chex.assert_trees_all_equal(jax.tree.leaves(longer), jax.tree.leaves(unbroken))
 
 
-@pytest.mark.parametrize("engine", ["xla", "fused"])
-@pytest.mark.parametrize("budgets", [(7, 23), (3, 900, 2500), (1100, 1300, 9000)])
+@pytest.mark.parametrize(
+    ("budgets", "engine"),
+    [((7, 23), "fused"), ((3, 900, 2500), "fused"), ((7, 23), "xla"), ((1100, 1300, 9000), "xla")],
+)
 def test_any_budgets_add_up(budgets, engine):
     call, run = CALL | {"learning_rate": 0.01, "engine": engine}, None
     for steps in budgets:

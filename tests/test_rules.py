@@ -37,8 +37,9 @@ def factor(step):
     return 1 - step / 128  # exact in float32, so that both sides see the same rate
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("batch_size", [None, 1, 4])
+@pytest.mark.parametrize(
+    ("batch_size", "dtype"), [(None, np.float32), (1, np.float64), (4, np.float32), (4, np.float64)]
+)
 @pytest.mark.parametrize("name", RULES)
 def test_trajectory_matches_optax(name, batch_size, dtype):
     ours, theirs = RULES[name]

@@ -39,7 +39,7 @@ def course_of(curves: np.ndarray, counts: np.ndarray) -> Course:
         inside = (low[..., None] <= places) & (places < high[..., None])
         return np.where(inside, values, 0).sum(axis=-1) / (high - low)
 
-    half = np.maximum(np.minimum(counts // 2, counts - 3), 0)
+    half = np.minimum(counts // 2, counts - 3).clip(0)
     moves = np.abs(np.diff(values)) * (np.arange(curves.shape[-1] - 1) >= half[..., None])
     travel, net = at(running(moves), counts - 1), at(values, half) - at(values, counts - 1)
     wiggle = np.maximum(travel - np.abs(net), 0) / np.maximum(counts - 1 - half, 1)

@@ -224,7 +224,8 @@ def _is_free(reading: Reading, name: str) -> bool:
         return False
     values, places = reading.sweep.axis(name)
     spread, scale = on_its_scale(values)
-    good = spread[places[reading.order[reading.within(reading.slack)]]]
+    trials = reading.order[reading.within(reading.slack)]
+    good = spread.take(places.take(trials))
     return (
         len(set(good)) == len(values) if scale == "labels" else np.ptp(good) >= 0.8 * np.ptp(spread)
     )

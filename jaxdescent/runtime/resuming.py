@@ -152,9 +152,10 @@ def restore(
     call, changes = progress.call, _changes(job, progress, settings, seeds)
     different = [n for n, loses in changes.items() if not may_grow or (loses and not may_shrink)]
     unsure: list[str] = []
+    kept = np.flatnonzero(seeds >= 0)
     if "version_1" in call:
         different, unsure = format1.differences(job, ledger.config, call)
-    elif (progress.starts[seeds >= 0] != start_digests(job)[seeds[seeds >= 0]]).any():
+    elif not np.array_equal(progress.starts[kept], start_digests(job).take(seeds[kept])):
         different.append("params or state")
     elif is_from_another_jax(call, job):
         different = different or differences(call, ledger.call, parts=1)

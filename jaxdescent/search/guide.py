@@ -36,9 +36,8 @@ def expected_merit(rounds: Rounds) -> np.ndarray:
     own, noise = rounds.tried.means.ravel(), np.zeros(len(rounds.unrest))
     steady = list(filter(rounds.is_steady, rounds.others))
     for setting in rounds.others:  # a higher rate will hardly be steadier
-        noise = np.maximum(
-            noise, np.where(decades_from(rounds, setting) > 0, rounds.noise(setting), 0)
-        )
+        is_higher = decades_from(rounds, setting) > 0
+        np.maximum(noise, rounds.noise(setting), out=noise, where=is_higher)
     guide = own + rounds.unrest + noise / 2
     for setting in steady:
         guide = np.where(_near(rounds, setting), own, guide)

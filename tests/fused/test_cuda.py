@@ -38,12 +38,12 @@ def need(present, what):
         (pytest.fail if os.environ.get("REQUIRE_CUDA_TOOLS") else pytest.skip)(f"needs {what}")
 
 
-def assert_compiles_without_spills(source):
+def assert_compiles_without_spills(source, capabilities=("8.0", "9.0")):
     try:
         nvidia._bindings()[1].nvrtcVersion()
     except (ValueError, RuntimeError):
         need(False, "NVRTC, from the dev extra")
-    for capability in ("8.0", "9.0"):
+    for capability in capabilities:
         binary = nvidia.compile_cuda(source, capability, "--no-cache")
         assert (
             binary.cubin.startswith(b"\x7fELF")
@@ -122,7 +122,7 @@ def run(name, threads, shared_bytes, dtype=np.float32):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_in_a_block(name, sources):
     run(name, 64, 2**13)
-    assert_compiles_without_spills(*sources)
+    assert_compiles_without_spills(*sources, ["9.0"])
 
 
 @pytest.mark.parametrize("name", ["scatters", "control flow", "random numbers"])

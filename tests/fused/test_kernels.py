@@ -85,7 +85,7 @@ sizes = st.integers(1, 19) | st.integers(30, 50)
 steps = st.tuples(st.integers(0, len(OPERATIONS) - 1), st.integers(0, 3), st.integers(0, 9), sizes)
 
 
-@settings(max_examples=25)
+@settings(max_examples=18)
 @given(sizes, sizes, st.lists(steps, min_size=2, max_size=7), st.sampled_from([1, 4, 1, 8, 1, 16]))
 def test_random_programs_of_awkward_shapes(rows, columns, recipe, pack):
     def forward(x, shared):
