@@ -51,6 +51,7 @@ class Program:
     tol_blocks: Blocks | None = field(metadata=_STATIC)
     update_calls_loss: bool = field(metadata=_STATIC)
     steps_test_tol: bool = field(metadata=_STATIC)  # or else only `check` does
+    counts_steps: bool = field(metadata=_STATIC)
     has_keys: bool = field(metadata=_STATIC)
     watched: int = field(metadata=_STATIC)  # which of an evaluation's scores patience follows
     sign: int = field(metadata=_STATIC)  # -1 if that score is to be maximised
@@ -170,7 +171,10 @@ def step(
     number: chex.Numeric,
 ) -> tuple[Lane, Leaves]:
     """One update, with the loss and its aux before it."""
-    now, opt_state, figures, grads = program.descend(lane.now, lane.opt_state, batch, key, factor)
+    now = lane.now
+    if program.counts_steps:  # the loop's own count, so that lanes share what is worked out from it
+        now = now._replace(state=[*now.state[:-1], number])
+    now, opt_state, figures, grads = program.descend(now, lane.opt_state, batch, key, factor)
     if program.steps_test_tol:
         lane = _converge(program, lane, figures[0], grads, number)
     return lane._replace(now=now, opt_state=opt_state), figures
