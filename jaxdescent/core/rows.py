@@ -22,7 +22,7 @@ _handles = itertools.count()
 
 def narrow(array: chex.Array, name: str) -> Any:
     """The array in the dtype that JAX will use, or an error if a value would not survive."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    dtype: Any = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype == dtype or not array.size:
         return array.astype(dtype, copy=False)
     with np.errstate(over="ignore"):
