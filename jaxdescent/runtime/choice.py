@@ -176,8 +176,13 @@ def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
         machine.widest,
         PACK_BYTES // (lane_bytes(job) + step_cost(job).peak_bytes),
     )
-    if is_free or across.pack > room or job.lanes == 1:
+    cost = step_cost(job)
+    # Arrays far shorter than a vector gain nothing from it, and each masked store stalls a load.
+    is_tiny = not cost.flops and cost.elements < 3 * cost.operations
+    if is_free or across.pack > room or (job.lanes == 1 and not is_tiny):
         return inside
+    if is_tiny:
+        return across
     return min(across, inside, key=lambda engine: _job_seconds(job, engine, machine))
 
 
