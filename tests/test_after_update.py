@@ -135,6 +135,23 @@ def test_a_schedule_free_optimizer_takes_no_projection():
         jd.minimize(q, 1.0, optimizer=optax.contrib.schedule_free_sgd, steps=1, projection=jnp.abs)
 
 
+@pytest.mark.parametrize(
+    "project",
+    [
+        lambda p: p | {"w": jnp.clip(p["w"], max=p["top"])},
+        lambda p: p | {"w": p["w"].at[p["pinned"]].set(1)},
+        lambda p: p | {"w": p["w"].at[1].set(1) if p["kind"] == "pinned" else p["w"]},
+    ],
+)
+def test_a_projection_can_read_what_is_not_trained(project):
+    start = {"w": np.zeros(2), "top": np.array([9.0, 1]), "pinned": np.array([1]), "kind": "pinned"}
+    trainable = dict.fromkeys(start, False) | {"w": True}
+    run = descend(
+        lambda p: q(p["w"] - 4).sum(), start, 1, steps=1, trainable=trainable, projection=project
+    )
+    assert run.params["w"].tolist() == [4, 1]
+
+
 def test_only_what_is_trained_counts_towards_a_norm():
     start = {"w": np.ones(4), "order": np.arange(4), "act": jnp.tanh}
     ball = optax.projections.projection_l2_ball

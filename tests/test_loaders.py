@@ -148,6 +148,30 @@ def test_resuming_takes_a_new_shuffle_but_no_other_data(tmp_path):
     assert fit(Shuffling(1), epochs=3, checkpoint=tmp_path).steps == 6
 
 
+def test_new_runs_need_the_order_that_the_others_had():
+    call, loader = {"epochs": 2, "validation": Shuffling(2)}, Shuffling(0)
+    first = jd.sweep(line_loss, PARAMS, loader, learning_rates=[0.1], **call)
+    wider = call | {"learning_rates": [0.1, 0.2], "resume": first}
+    with pytest.raises(ValueError, match="same seed for its order"):
+        jd.sweep(line_loss, PARAMS, loader, **wider)
+    assert jd.sweep(line_loss, PARAMS, Shuffling(0), **wider).loss[0] == first.loss[0]
+
+
+def test_a_run_that_stops_leaves_the_later_batches():
+    stream = (np.full(2, float(n)) for n in range(40))
+    call = {"optimizer": "sgd", "learning_rate": 1, "eval_every": 1, "validation": np.zeros(1)}
+    assert jd.fit(distance, 0.0, stream, steps=40, patience=3, **call).steps == 3
+    assert jd.fit(distance, 0.0, stream, steps=1, **call).params == 3
+
+
+def test_an_easy_first_batch_hides_no_progress():
+    rows = [np.zeros(2)] + [np.full(2, 3.0)] * 7
+    result = jd.sweep(
+        distance, 0.0, lambda: rows, optimizer="sgd", epochs=8, learning_rates=[1e-3, 0.1]
+    )
+    assert "no_progress" not in result.verdict.flags and result.best.learning_rate == 0.1
+
+
 def test_batches_fetched_ahead_of_a_stop_are_not_lost():
     stream = (batch for batch in EPOCH * 4)
     first = fit(stream, steps=12, eval_every=2, callback=lambda run: True)
@@ -156,7 +180,7 @@ def test_batches_fetched_ahead_of_a_stop_are_not_lost():
 
     stream, call = itertools.cycle(EPOCH), {"steps": 4, "keep": "state", "optimizer": "sgd"}
     first = jd.sweep(line_loss, PARAMS, stream, learning_rates=[0.1], **call)
-    with pytest.raises(ValueError, match="left at batch 4, but some runs stand at step 0"):
+    with pytest.raises(ValueError, match="does not stand at step 0"):
         jd.sweep(line_loss, PARAMS, stream, learning_rates=[0.1, 0.2], resume=first, **call)
 
 
@@ -186,10 +210,13 @@ def test_held_out_frames_are_matched_by_name():
     assert run.validation_loss == pytest.approx(float(line_loss(run.params, DATA)), rel=1e-5)
 
 
-def test_nan_is_laid_on_its_batch_unless_the_loss_masks_it():
+def test_nan_is_laid_on_its_batch_unless_the_loss_masks_it(tmp_path):
     clean, gap = np.ones(2), np.array([1, np.nan])
     with pytest.raises(ValueError, match="data holds NaN or infinity in batch 3"):
-        jd.fit(distance, 0.0, iter([clean, clean, gap, clean]), steps=4)
+        jd.fit(distance, 0.0, iter([clean, clean, gap, clean]), steps=4, checkpoint=tmp_path)
+    assert (
+        jd.fit(distance, 0.0, iter([clean] * 4), steps=4, checkpoint=tmp_path).status == "finished"
+    )
     call = {"optimizer": "sgd", "learning_rate": 1e15, "steps": 6}
     run = jd.fit(
         lambda w, x: distance(w, jnp.nan_to_num(x)), 0.0, iter([clean] + [gap] * 5), **call

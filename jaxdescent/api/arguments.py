@@ -163,9 +163,10 @@ def _read_data(args: dict[str, Any], given: Mapping[str, Any]) -> None:
     args["data"] = loader.first if loader else read_rows(data)
     example = loader.example if loader else data
     for name in ("validation", "test"):
-        if is_loader(rows := args[name]):
+        if is_batched := is_loader(rows := args[name]):
             rows = joined(rows, name, example, this_machine(args["memory"]).host_memory // 2)
         args[name] = read_held_out(rows, name, example)
+        args[name].is_ordered = not is_batched
     args["has_recent_loss"] = bool(loader and "keep" in given and not args["validation"].count)
     args["folds"] = read_folds(cv, args["data"], args["shuffle"])
 

@@ -77,11 +77,13 @@ class Layout:
         names = ["params" + jax.tree_util.keystr(path[1:]) for path, _ in paths]
         return [name for name, s in zip(names, self.slots, strict=True) if s.role == "trained"]
 
-    def trained_tree(self, params: Leaves) -> Any:
+    def trained_tree(self, params: Leaves, others: Any = None) -> Any:
         """What the optimizer sees: the weights' structure, with None where nothing is trained."""
         weights = self.tree.children()[0]
         slots = self.slots[: weights.num_leaves]
-        return weights.unflatten([params[s.index] if s.role == "trained" else None for s in slots])
+        return weights.unflatten(
+            [params[s.index] if s.role == "trained" else others for s in slots]
+        )
 
     def carried(
         self, weights: chex.ArrayTree, inner: chex.ArrayTree, outer: chex.ArrayTree

@@ -69,6 +69,7 @@ class Rows:
         self.leaves, self.names, self.tree = leaves, names, tree
         self.count: int = leaves[0].shape[0] if leaves else 0
         self.dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]
+        self.is_ordered = True  # false of a loader's, which may come in another order next time
         self.source: Rows | None = None
         self.chosen: np.ndarray | None = None
 

@@ -10,6 +10,7 @@ from scipy import special
 from jaxdescent.results.noise import half_width, negligible
 from jaxdescent.results.record import on_test_rows
 from jaxdescent.results.sweep import Sweep
+from jaxdescent.trace.config import RECENT_LOSS
 
 
 class Standing(NamedTuple):
@@ -53,6 +54,10 @@ def curve(final: Sweep) -> tuple[np.ndarray, np.ndarray]:
     steps, later = part.evaluation_steps, part.evaluated(outcome.evaluations).get(final.select)
     if later is None or not len(steps):  # any evaluations were on held-out rows
         steps, later = part.history_steps, part.training_means(final.select)
+    if final.select == RECENT_LOSS:  # which is a mean too: one easy batch reaches no target
+        span = max(1, len(steps) // 4)
+        padded = np.hstack([outcome.start_scores[:, [column] * (span - 1)], later])
+        later = np.lib.stride_tricks.sliding_window_view(padded, span, axis=1).mean(axis=-1)
     later = np.where(steps <= outcome.steps[:, None], later, outcome.scores[:, [column]])
     curves = np.concatenate([outcome.start_scores[:, [column]], later], axis=1)
     return np.append(0, steps), curves.reshape(len(final.seeds), -1, curves.shape[-1]).mean(axis=1)

@@ -48,7 +48,7 @@ def blame_data_for_the_start(job: Job, start_scores: np.ndarray) -> None:
     for rows, losses in list(zip(sets, start_scores.T[job.are_losses], strict=True))[::-1]:
         if not np.isfinite(losses).any():
             _blame(rows.source or rows, "loss")
-            if rows is job.test and np.isfinite(start_scores[:, 0]).any():
+            if rows is job.test and not job.calls_back and np.isfinite(start_scores[:, 0]).any():
                 raise ValueError(
                     f"test cannot be scored: its loss at the start is {losses[0]}; give it labels "
                     "like those of data"

@@ -11,6 +11,7 @@ from jaxdescent.core.state import Leaves
 from jaxdescent.trace.job import Job
 
 FETCH_SECONDS = 0.25  # so that a slow loader still lets Ctrl-C and checkpoints through
+SAMPLED = 16  # batches on which the end of a run is set against its start
 MOST_SHORT_SIZES = 16  # each is compiled
 
 
@@ -35,6 +36,11 @@ class Feed:
         self._held: Leaves | None = None  # a batch that must open the next window
         self._error: Exception | None = None
         self._gap: tuple[int, str] | None = None  # the step and array of the first NaN or infinity
+        steps = job.timeline.steps
+        self._sampled = set(
+            np.random.default_rng(0).choice(steps, min(SAMPLED, steps), False).tolist()
+        )
+        self.sample: list[Leaves] = []
         self._tail, self._sizes = tail, set[int]()
 
     def _next(self) -> Leaves:
@@ -83,6 +89,9 @@ class Feed:
                         break
                     short.append(step + 1)
                     self._tail = rows
+                elif step in self._sampled and not job.validation.count:
+                    pairs = zip(batch, job.data.dtypes, strict=True)
+                    self.sample.append([leaf.astype(dtype) for leaf, dtype in pairs])
                 first = (step - start) * size
                 for leaf, part in zip(leaves, batch, strict=True):
                     leaf[first : first + rows] = part

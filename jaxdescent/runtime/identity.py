@@ -54,6 +54,8 @@ def _digest(tree: chex.ArrayTree, text: str = "") -> int:
 
 @once_for_each
 def _of_rows(rows: Rows) -> int:
+    if not rows.is_ordered:
+        return _digest(np.sort(np.array(row_digests(rows.leaves), np.uint64)))
     if rows.source is not None:
         return _digest(rows.chosen, str(_of_rows(rows.source)))
     return _digest([], str([_digest(rows.read(piece)) for piece in rows.pieces()]))

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdescent.core.ending import finish
-from jaxdescent.core.state import RUNNING, Origin, Point, Status
-from jaxdescent.runtime.latest import comparable_start, with_training_means
+from jaxdescent.core.ending import Stopped, finish
+from jaxdescent.core.state import RUNNING, Leaves, Origin, Point, Status
+from jaxdescent.runtime.latest import with_training_means
 from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.pruning import hopeless, worse_half
 from jaxdescent.runtime.scoring import Score
@@ -21,8 +21,10 @@ def _among(wanted: np.ndarray, function: Any, lanes: Any, otherwise: np.ndarray)
     return results
 
 
-def _scores_at(score: Score, lanes: tuple[Point, Origin], errors: Any = None) -> np.ndarray:
-    return score(lanes[1], lambda places: take(lanes[0], places), errors)
+def _scores_at(
+    score: Score, lanes: tuple[Point, Origin], errors: Any = None, rows: Any = None
+) -> np.ndarray:
+    return score(lanes[1], lambda places: take(lanes[0], places), errors, rows)
 
 
 def _as_reported(ledger: Ledger, lanes: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -34,8 +36,18 @@ def _as_reported(ledger: Ledger, lanes: np.ndarray, scores: np.ndarray) -> np.nd
     return np.where(np.isfinite(scores[:, :1]), means, scores)
 
 
-def ended(ledger: Ledger, score: Score, lanes: np.ndarray) -> tuple[Any, Any, Any]:
-    """Their final status and scores, and the scores of their start."""
+def _gains_on(sample: list[Leaves], score: Score, lanes: Stopped) -> np.ndarray:
+    before, after = (
+        np.mean([_scores_at(score, (point, lanes.origin), None, rows) for rows in sample], axis=0)
+        for point in (lanes.start, lanes.end)
+    )
+    return before - after
+
+
+def ended(
+    ledger: Ledger, score: Score, lanes: np.ndarray, sample: list[Leaves]
+) -> tuple[Any, Any, Any]:
+    """Their final status and scores, and the scores of their start. `sample` is of a loader."""
     job, stopped = ledger.job, ledger.stopped(lanes)
     with np.errstate(all="ignore"):
         status, scores, before = finish(
@@ -52,7 +64,16 @@ def ended(ledger: Ledger, score: Score, lanes: np.ndarray) -> tuple[Any, Any, An
         return status, scores, before
     shown = _as_reported(ledger, lanes, scores)
     with np.errstate(all="ignore"):
-        return status, shown, comparable_start(job, before, scores, shown)
+        # Batches differ, so the start is put as far behind as it is where both were scored: on any
+        # held-out rows, or else on the sample.
+        is_sampled = sample and job.objective.repeats_loss and not any(job.ending[2])
+        gains = _gains_on(sample, score, stopped) if is_sampled else before - scores
+        gains[:, 0] = gains[:, int(bool(job.program.on_validation))]
+        return (
+            status,
+            shown,
+            np.where(np.isfinite(gains) & (shown != scores), shown + gains, before),
+        )
 
 
 def to_prune(ledger: Ledger, score: Score, step: int) -> np.ndarray:

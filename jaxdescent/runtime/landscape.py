@@ -127,9 +127,9 @@ def _largest_eigenvalue(product: Callable[[np.ndarray], np.ndarray], size: int) 
 
 
 def stability_limit(job: Job) -> Deferred:
-    """NaN if the loss has no second derivative at the start."""
+    """NaN if the loss has no second derivative at the start, or a loader holds the rows."""
     params = job.first_start.params
-    if any(np.iscomplexobj(leaf) for leaf in params):
+    if job.loader or any(np.iscomplexobj(leaf) for leaf in params):
         return Deferred.known(math.nan)
     product, size = _on_rows(job, _hessian_times), sum(leaf.size for leaf in params)
 

@@ -32,19 +32,6 @@ def with_training_means(
     return scores
 
 
-def comparable_start(
-    job: Job, before: np.ndarray, after: np.ndarray, shown: np.ndarray
-) -> np.ndarray:
-    """The start's scores as if on a loader's last batches, which gave those `shown`.
-
-    Batches differ, so a gain is taken where both ends were scored: on any held-out rows, or else
-    on the first batch.
-    """
-    gains = before - after
-    gains[:, 0] = gains[:, int(bool(job.program.on_validation))]
-    return np.where(np.isfinite(gains) & (shown != after), shown + gains, before)
-
-
 def latest_scores(job: Job, outcome: Outcome, lanes: np.ndarray) -> np.ndarray:
     """With no further pass over the data: the last evaluation, or else the means in training."""
     timeline, steps = job.timeline, outcome.steps[lanes]

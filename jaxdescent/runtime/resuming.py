@@ -20,7 +20,9 @@ from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.job import Job, Outcome
 
 _BUDGET = "epochs or steps"
-_OTHER_BATCHES = "data (pass it from its start, and seed whatever it draws at random)"
+_OTHER_BATCHES = (
+    "data (pass it from its start, with the same seed for its order and all that it draws)"
+)
 
 
 def _places(old: Leaves, new: Leaves) -> np.ndarray:
@@ -178,7 +180,9 @@ def restore(
     if job.loader and not different:
         job.loader.is_resumed = True
         ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
-        if not (ledger.is_replay or job.loader.has_a_row_of(call["first_batch"])):
+        # New runs would see another order than those that they are ranked with.
+        adds_runs = (settings >= 0).sum() * len(kept) < job.lanes
+        if not ledger.is_replay and (adds_runs or not job.loader.has_rows(call["first_batch"])):
             different = [_OTHER_BATCHES]
         ledger.call["first_batch"] = call["first_batch"]
     if different:

@@ -11,7 +11,7 @@ from jaxdescent.backends.base import Engine, Kernel
 from jaxdescent.core.program import TileInputs
 from jaxdescent.core.program import score as score_of_one
 from jaxdescent.core.scan import evaluate
-from jaxdescent.core.state import Origin, Point
+from jaxdescent.core.state import Leaves, Origin, Point
 from jaxdescent.runtime.failures import sorted_out, tried
 from jaxdescent.runtime.tiles import cut, padded, take
 from jaxdescent.trace.cache import compiled
@@ -24,9 +24,11 @@ class Score(Protocol):
         origins: Origin,
         points: Callable[[np.ndarray], Point],
         errors: dict[int, str] | None = None,
+        rows: Leaves | None = None,
     ) -> np.ndarray:
         """The scores of lanes with these origins. It asks for their points by place, a tile at a
-        time. A lane that raises gets NaN, and its place is entered in `errors`."""
+        time. A lane that raises gets NaN, and its place is entered in `errors`.
+        `rows` stand in for a loader's first batch."""
 
 
 def _without_test(job: Job, shared: TileInputs, point: Point, origin: Origin) -> np.ndarray:
@@ -51,9 +53,13 @@ def scoring(
     kernel = engine.compile(evaluate, (job.first_start, job.origin_of(0)), shared[0])
 
     def score(
-        origins: Origin, points: Callable[[np.ndarray], Point], errors: dict[int, str] | None = None
+        origins: Origin,
+        points: Callable[[np.ndarray], Point],
+        errors: dict[int, str] | None = None,
+        rows: Leaves | None = None,
     ) -> np.ndarray:
-        (seeds, folds), placed = origins, engine.share(shared)
+        seeds, folds = origins
+        placed = engine.share(shared if rows is None else [shared[0]._replace(data=rows)])
         scores = np.full((len(seeds), job.score_counts[0]), np.nan, job.score_dtype)
 
         def score_tile(part: tuple[int, np.ndarray]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxdescent.core.errors import Halted, UnsupportedError
 from jaxdescent.core.scan import Chunk
-from jaxdescent.core.state import RUNNING, Lane, Status
+from jaxdescent.core.state import RUNNING, Lane, Leaves, Status
 from jaxdescent.core.timeline import Segments, ceil_div
 from jaxdescent.runtime.feed import Feed
 from jaxdescent.runtime.judging import ended, to_prune
@@ -42,6 +42,7 @@ class Waves:
         self._tail = job.loader.short_size(left) if job.loader else 0
         self._by_tail = dict[int, Kernels]()
         self.engine, self.kernels = plan.engine, self._taking(self._tail)
+        self._sample: list[Leaves] = []
         self.step = 0  # that all the tiles have reached
         self.tiles: list[Tile] = []
         self.is_whole = True  # False while lanes are being moved, when nothing may be saved
@@ -221,7 +222,7 @@ class Waves:
             self.ledger.seconds += time.perf_counter() - began
             if all(tile.step >= stop for tile in self.tiles):
                 self.step = stop
-                if self.job.loader:
+                if self.job.loader and any(tile.live.any() for tile in self.tiles):
                     self.job.loader.trained_to(stop)
                 if stop in timeline.rungs:
                     self._prune()
@@ -233,19 +234,23 @@ class Waves:
         job, pauses = self.job, {tile.step for tile in self.tiles}
         place = pauses, self.ledger.is_replay, self._tail
         feed = Feed(job, self.plan.capacity, *place) if job.loader else None
+        self._sample = feed.sample if feed else []
         ready = self._prepare(self.step, pauses, feed) if self.tiles else None
         while ready and self.tiles:
             if isinstance(ready, Halted):
                 raise ready
             ready = self._run_chunk(ready, lambda start: self._prepare(start, pauses, feed))
             after_chunk()
-        if feed:
-            feed.blame_its_gap(self.ledger.outcome.losses[self.ledger.wave])
         with self._changing():
             self.put_down()
+        if feed and job.loader:
+            outcome, lanes = self.ledger.outcome, self.ledger.wave
+            job.loader.trained_to(int(outcome.steps[lanes].max()))
+            with self._changing():  # so that runs which the data has spoilt are not saved
+                feed.blame_its_gap(outcome.losses[lanes])
 
     def finish(self) -> None:
-        results = ended(self.ledger, self.kernels.score, self.ledger.wave)
+        results = ended(self.ledger, self.kernels.score, self.ledger.wave, self._sample)
         with self._changing():
             self.ledger.close_wave(*results)
 
@@ -253,4 +258,4 @@ class Waves:
         """Once they are put down. They stay as they are, so that they can be resumed."""
         outcome, lanes = self.ledger.outcome, self.ledger.wave
         if len(lanes := lanes[(outcome.steps[lanes] > 0) | (outcome.status[lanes] != RUNNING)]):
-            outcome.scores[lanes] = ended(self.ledger, self.kernels.score, lanes)[1]
+            outcome.scores[lanes] = ended(self.ledger, self.kernels.score, lanes, [])[1]

@@ -17,19 +17,32 @@ from jaxdescent.trace.optimizers import Parts
 from jaxdescent.trace.signatures import given_its_settings, needs, settings_named_by
 
 
+class _Untrained:
+    """A pytree with no leaves, which can be passed on but not used. None would pass as a bound."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise TypeError("this leaf is not trained")
+
+    __bool__ = __eq__ = __index__ = _refuse
+    __hash__ = object.__hash__
+
+
+jax.tree_util.register_pytree_node(_Untrained, lambda _: ((), None), lambda *_: _Untrained())
+
+
 def projected(objective: Objective, point: Point) -> Leaves:
     """The trained leaves after the caller's projection.
 
-    It sees them as the optimizer does, so that a model's statistics and keys stay out of any norm.
+    It first sees only those, so that a model's statistics and keys stay out of any norm.
     """
     layout = objective.layout
     project = given_its_settings(objective.projection, objective.axes.values(point.hyper))
     if missing := [n for n in settings_named_by(project) if needs(project, n)]:
         raise TypeError(f"projection takes {min(missing)!r}, which is no setting; give it as one")
-    own = layout.trained_tree(point.params)
+    own = layout.trained_tree(point.params, _Untrained())
     try:
         result = project(own)
-    except (TypeError, ValueError, AttributeError, KeyError):  # it reads the rest of them too
+    except (TypeError, ValueError, AttributeError, LookupError):  # it reads the rest of them too
         # In half precision it would round away the small updates that the float32 copies keep.
         slots = [
             replace(s, dtype=point.params[s.index].dtype) if s.role == "trained" else s

@@ -20,7 +20,7 @@ from jaxdescent.trace.data import is_typed_out
 AHEAD_BYTES = 2**25  # of a first pass that is read only to count it
 TAPE_BYTES = 2**28  # of the batches that are kept for the later runs of a search
 PEEKED = 512  # batches, at most, in which a short one is looked for before compiling
-SEARCHED = 10_000  # batches of a loader with no length, in which a known row is looked for
+SEARCHED = 10_000  # batches of a loader with no length, in which known rows are looked for
 UNKNOWN_EPOCH = 100  # steps that stand for an epoch where its length is not known
 _AFRESH = "pass a loader, or a function that returns a fresh iterator"
 
@@ -168,15 +168,21 @@ class Loader:
         self._short = next((len(x) for x, *_ in ahead if len(x) < size), self._short)
         return self._short
 
-    def has_a_row_of(self, digests: list[int]) -> bool:
-        """Which shows that it is the same data, shuffled anew."""
+    def has_rows(self, digests: list[int]) -> bool:
+        """Nearly all of these, which shows that it is the same data, shuffled anew."""
         if self.is_one_shot:
             return False
-        batches = itertools.islice(_one_pass(self._source, "data"), self.length or SEARCHED)
-        rows = (row_digests(self._place.read(x, n)) for n, x in enumerate(batches, 1))
         self._place.unused.clear()  # a loader may serve only one pass at a time
         self._pass = _one_pass(self._source, "data")
-        return any(not set(digests).isdisjoint(found) for found in rows)
+        missing = set(digests)
+        spared = len(missing) // 10
+        for _ in range(3):  # one pass may drop some, or draw with replacement
+            batches = itertools.islice(_one_pass(self._source, "data"), self.length or SEARCHED)
+            for number, batch in enumerate(batches, 1):
+                missing.difference_update(row_digests(self._place.read(batch, number)))
+                if len(missing) <= spared:
+                    return True
+        return False
 
     def _next_pass(self, before: int) -> Iterator[Leaves]:
         unused, ahead = self._place.unused, []
@@ -233,7 +239,7 @@ class Loader:
         place = self._place
         for _ in range(min(step - place.step, len(place.unused)) * self.is_one_shot):
             place.unused.popleft()
-        place.step = step
+        place.step = max(place.step, step)
 
     def batches(self, starts: set[int], steps: int, is_replay: bool) -> Iterator[Leaves]:
         """For runs that stand at these steps. Only a replay goes through earlier epochs again."""
@@ -245,8 +251,8 @@ class Loader:
             )
         if self._goes_on and self.is_resumed and starts != {self._place.step}:
             raise ValueError(
-                f"data is an iterator that was left at batch {self._place.step:,}, but some runs "
-                f"stand at step {min(starts - {self._place.step}):,}; pass it from its start"
+                "data is an iterator that does not stand at step "
+                f"{min(starts - {self._place.step}):,}, where some runs do; pass it from its start"
             )
         if self._goes_on and start:
             yield from self._passes(start, steps)
