@@ -78,7 +78,7 @@ class Layout:
         return [name for name, s in zip(names, self.slots, strict=True) if s.role == "trained"]
 
     def trained_tree(self, params: Leaves, others: Any = None) -> Any:
-        """What the optimizer sees: the weights' structure, with None where nothing is trained."""
+        """The weights' structure, with `others` where nothing is trained."""
         weights = self.tree.children()[0]
         slots = self.slots[: weights.num_leaves]
         return weights.unflatten(

@@ -168,15 +168,14 @@ def _across(job: Job, machine: Machine) -> CpuEngine:
 
 def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
     """With vectors across lanes, or inside each: whichever is faster."""
-    inside, across = _inside(job, machine), _across(job, machine)
+    inside, across, cost = _inside(job, machine), _across(job, machine), step_cost(job)
     # Only a lane that runs alone can take a loop for as long as it likes.
     is_free = "while" in job.program.operation_names
     room = min(
         _lanes_that_fit(job, machine),
         machine.widest,
-        PACK_BYTES // (lane_bytes(job) + step_cost(job).peak_bytes),
+        PACK_BYTES // (lane_bytes(job) + cost.peak_bytes),
     )
-    cost = step_cost(job)
     # Arrays far shorter than a vector gain nothing from it, and each masked store stalls a load.
     is_tiny = not cost.flops and cost.elements < 3 * cost.operations
     if is_free or across.pack > room or (job.lanes == 1 and not is_tiny):

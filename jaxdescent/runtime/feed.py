@@ -36,9 +36,11 @@ class Feed:
         self._held: Leaves | None = None  # a batch that must open the next window
         self._error: Exception | None = None
         self._gap: tuple[int, str] | None = None  # the step and array of the first NaN or infinity
+        # Only a sweep with no validation reads the sample, and only if its loss does not drift.
+        count = SAMPLED * (job.objective.repeats_loss and not any(job.ending[2]))
         steps = job.timeline.steps
         self._sampled = set(
-            np.random.default_rng(0).choice(steps, min(SAMPLED, steps), False).tolist()
+            np.random.default_rng(0).choice(steps, min(count, steps), False).tolist()
         )
         self.sample: list[Leaves] = []
         self._tail, self._sizes = tail, set[int]()
@@ -89,7 +91,7 @@ class Feed:
                         break
                     short.append(step + 1)
                     self._tail = rows
-                elif step in self._sampled and not job.validation.count:
+                elif step in self._sampled:
                     pairs = zip(batch, job.data.dtypes, strict=True)
                     self.sample.append([leaf.astype(dtype) for leaf, dtype in pairs])
                 first = (step - start) * size

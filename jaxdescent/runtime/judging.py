@@ -66,14 +66,10 @@ def ended(
     with np.errstate(all="ignore"):
         # Batches differ, so the start is put as far behind as it is where both were scored: on any
         # held-out rows, or else on the sample.
-        is_sampled = sample and job.objective.repeats_loss and not any(job.ending[2])
-        gains = _gains_on(sample, score, stopped) if is_sampled else before - scores
+        gains = _gains_on(sample, score, stopped) if sample else before - scores
         gains[:, 0] = gains[:, int(bool(job.program.on_validation))]
-        return (
-            status,
-            shown,
-            np.where(np.isfinite(gains) & (shown != scores), shown + gains, before),
-        )
+        start = np.where(np.isfinite(gains) & (shown != scores), shown + gains, before)
+    return status, shown, start
 
 
 def to_prune(ledger: Ledger, score: Score, step: int) -> np.ndarray:
