@@ -65,6 +65,61 @@ def test_the_simplex_agrees_with_scipy_though_the_start_scores_better():
     assert_allclose([run.params.sum() for run in (result[0], result[-1])], 1, rtol=1e-5)
 
 
+@pytest.mark.parametrize("engine", ["xla", "fused"])
+def test_the_default_optimizer_finds_the_minimum_on_a_coupled_set(engine):
+    def loss(p):
+        return (
+            q(p["mix"] - jnp.array([0.9, 0.5, -1])).sum()
+            + q(p["u"] - 3)
+            + q(p["v"] - 4)
+            + q(p["s"] + 1)
+        )
+
+    def project(p):
+        u, v = optax.projections.projection_l2_ball((p["u"], p["v"]))
+        mix = optax.projections.projection_simplex(p["mix"])
+        return {"mix": mix, "u": u, "v": v, "s": jax.nn.relu(p["s"])}
+
+    start = {"mix": np.ones(3) / 3, "u": 0.0, "v": 0.0, "s": 1.0}
+    call = {"projection": project, "learning_rate": 0.05, "steps": 3000, "tol": 1e-5}
+    run = jd.minimize(loss, start, engine=engine, **call)
+    assert run.status == "converged"
+    expected = {"mix": [0.7, 0.3, 0], "u": 0.6, "v": 0.8, "s": 0}
+    for name, value in expected.items():
+        assert_allclose(run.params[name], value, atol=1e-4)
+
+
+def test_bounds_leave_the_default_as_adam_and_a_named_adam_stays_as_it_is():
+    def by_hand(project):
+        w, optimizer = jnp.ones(6) / 6, optax.adam(0.05)
+        state = optimizer.init(w)
+        for _ in range(9):
+            updates, state = optimizer.update(jax.grad(misfit)(w), state)
+            w = project(w + updates)
+        return w
+
+    def ours(project, **more):
+        call = {"projection": project, "learning_rate": 0.05, "steps": 9}
+        return jd.minimize(misfit, np.ones(6) / 6, **call, **more).params
+
+    bounds, simplex = lambda w: jnp.clip(w, 0, np.arange(6)), optax.projections.projection_simplex
+    assert_allclose(ours(bounds), by_hand(bounds), atol=1e-5)
+    with pytest.warns(UserWarning, match="beside the constrained minimum"):
+        assert_allclose(ours(simplex, optimizer="adam"), by_hand(simplex), atol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_the_best_params_hide_no_finite_blow_up(wrap):
+    def run(late_rate):
+        call = {"optimizer": "sgd", "learning_rate": 1.0, "steps": 30, "restore_best": True}
+        schedule = lambda s: jnp.where(s < 4, 0.5, late_rate)  # noqa: E731
+        return jd.minimize(q, 1.0, schedule=schedule, eval_every=1, **call)
+
+    blown, bouncing = map(wrap(run), (3.0, 2.01))
+    assert (blown.status, bouncing.status) == ("diverged", "finished")
+    assert blown.params == bouncing.params == 1 / 16
+
+
 def test_tol_on_batches_and_on_large_params():
     def nearest(w, rows):
         return jnp.mean(q(w - rows))

@@ -137,9 +137,24 @@ def test_an_annealed_weight(engine):
     assert run.status == "finished" and run.history.metrics["at"].tolist() == [4, 8]
 
 
-def test_comparing_an_annealed_loss_across_steps_is_pointed_out():
-    with pytest.warns(UserWarning, match="means something else at each step"):
-        descend(lambda w, step: q(w) * step, steps=4, restore_best=True)
+def ramped(w, step):
+    return q(w - 1) * (1 + step), {"error": q(w - 1)}
+
+
+@pytest.mark.parametrize("stop", [{"restore_best": True}, {"patience": 2}, {"tol": 1e-3}])
+def test_comparing_an_annealed_loss_across_steps_is_refused(stop):
+    with pytest.raises(ValueError, match=r"means something else at each step.*if training"):
+        descend(ramped, steps=4, has_aux=True, **stop)
+
+
+def test_each_way_out_of_that_refusal_works():
+    def in_training(w, step, training):
+        return q(w - 1) * (1 + step * training), {"step": step}
+
+    call = {"steps": 3, "has_aux": True, "restore_best": True, "eval_every": 1}
+    for loss, more in (ramped, {"select": "error", "mode": "min"}), (ramped, {"select": "loss"}):
+        assert descend(loss, 0.0, **call, **more).params == 1
+    assert descend(in_training, 0.0, **call, tol=1e-3).params == 1
 
 
 def test_aux_takes_no_column_of_a_table():

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdescent as jd
 from jaxdescent.runtime import feed
-from jaxdescent.trace import loaders
+from jaxdescent.trace import loaders, tape
 from tests.common import batches_of, cpu_only, distance, library, line_loss, optax_path, regression
 
 PARAMS, DATA = regression()
@@ -148,6 +148,33 @@ def test_resuming_takes_a_new_shuffle_but_no_other_data(tmp_path):
     assert fit(Shuffling(1), epochs=3, checkpoint=tmp_path).steps == 6
 
 
+@pytest.mark.parametrize("make", [iter, lambda batches: lambda: batches])
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_change_in_any_batch_that_was_used_is_refused(make, steps, tmp_path):
+    done = fit(make([*EPOCH, EPOCH[0]]), steps=3, checkpoint=tmp_path)
+    x, y = EPOCH[2]
+    for changed in (x, y + (np.arange(6) == 5)), (x, y[::-1]):
+        with pytest.raises(ValueError, match="different data"):
+            fit(make([*EPOCH[:2], changed, EPOCH[0]]), steps=steps, checkpoint=tmp_path)
+    again = fit(make([*EPOCH, EPOCH[1]]), steps=steps, checkpoint=tmp_path)  # the last was unused
+    assert done.steps == 3
+    assert_allclose(again.params["w"], by_optax([*EPOCH, EPOCH[1]][:steps]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dropped", [0, 2])
+def test_a_new_shuffle_may_drop_rows_but_not_change_one(dropped):
+    def loader(seed, y):
+        rng = np.random.default_rng(seed)
+        orders = (rng.permutation(22)[dropped:] for _ in itertools.count())
+        return lambda: [(DATA[0][rows], y[rows]) for rows in np.array_split(next(orders), 10)]
+
+    first = fit(loader(0, DATA[1]), epochs=2)
+    assert fit(loader(1, DATA[1]), epochs=3, resume=first).steps == 30
+    for row in range(0 if dropped else 3):
+        with pytest.raises(ValueError, match="different data"):
+            fit(loader(1, DATA[1] + (np.arange(22) == row)), epochs=3, resume=first)
+
+
 def test_new_runs_need_the_order_that_the_others_had():
     call, loader = {"epochs": 2, "validation": Shuffling(2)}, Shuffling(0)
     first = jd.sweep(line_loss, PARAMS, loader, learning_rates=[0.1], **call)
@@ -196,10 +223,19 @@ def test_sweeps_rank_by_more_than_the_last_batch():
     assert "raised the loss" not in str(result)
 
 
-def test_every_variant_gets_the_same_shuffles():
+@pytest.mark.parametrize("in_memory", [2**28, 1000])
+def test_every_variant_gets_the_same_shuffles(in_memory, monkeypatch):
+    monkeypatch.setattr(tape, "MEMORY_BYTES", in_memory)
     call = {"epochs": 4, "validation": DATA, "seeds": 1, "fresh_seeds": 2, "max_rates": 8}
     table = jd.compare(line_loss, PARAMS, Shuffling(0), optimizers={"a": "sgd", "b": "sgd"}, **call)
     assert table.ranks == {"a": 1, "b": 1} and table.standings[0].score == table.standings[1].score
+
+
+def test_shuffles_that_no_disk_could_keep_are_refused_at_once():
+    with pytest.raises(MemoryError, match="same order each time"):
+        jd.tune(
+            lambda w, x: distance(w, x[:, 0]), 0.0, lambda: [np.random.rand(2**16, 1)], steps=2**30
+        )
 
 
 def test_held_out_frames_are_matched_by_name():

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import numpy as np
+import optax
 import pytest
 
 import jaxdescent as jd
@@ -71,13 +72,45 @@ def test_other_steps_are_refused_whatever_the_version_of_jax(change, tmp_path, m
         CALLS["fit"](checkpoint=folder)
 
 
+def as_of_another_jax(run):
+    call = run.progress[0].call
+    call["jax"] = "0.1"
+    call["identity"][1] = dict.fromkeys(call["identity"][1], "traced otherwise")
+    return run
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        lambda at: {"learning_rate": 0.01, "schedule": lambda s: 1 - 0.5 * (s > at)},
+        lambda at: {"optimizer": optax.adam(optax.piecewise_constant_schedule(0.01, {at: 0.5}))},
+    ],
+)
+def test_another_jax_sees_a_schedule_that_differs_only_later(late):
+    def run(at, steps, **more):
+        return jd.minimize(lambda w: (w - 3) ** 2, 0.0, steps=steps, **late(at), **more)
+
+    first = as_of_another_jax(run(150, 200))
+    assert run(150, 250, resume=first).params == run(150, 250).params
+    with pytest.raises(ValueError, match=r"different.*jax version"):
+        run(180, 250, resume=first)
+
+
+def test_another_jax_may_round_a_chaotic_run_in_another_way():
+    def run(scale, steps, **more):
+        call = {"optimizer": "sgd", "learning_rate": 0.95, "schedule": lambda s: 1.0}
+        return jd.minimize(lambda w: scale * (w**2 - 1) ** 2 / 2, 0.3, steps=steps, **call, **more)
+
+    first = as_of_another_jax(run(1.0, 200))
+    assert abs(run(1.0000002, 200).history.loss - first.history.loss).max() > 0.1
+    assert run(1.0000002, 210, resume=first).steps == 210
+
+
 def test_a_result_of_another_jax_goes_on_if_it_begins_alike():
     def run(steps, power=2, **more):
         return jd.minimize(lambda w: abs(w) ** power, 1.0, learning_rate=0.1, steps=steps, **more)
 
-    first = run(4)
-    call = first.progress[0].call
-    call["jax"], call["identity"][1]["loss"] = "0.1", "traced otherwise"
+    first = as_of_another_jax(run(4))
     assert run(8, resume=first).params == run(8).params
-    with pytest.raises(ValueError, match=r"different loss; jax version \(0.1\)"):
+    with pytest.raises(ValueError, match=r"different loss.*; jax version \(0.1\)"):
         run(8, power=3, resume=first)

@@ -41,7 +41,7 @@ def fit(
     learning_rate: chex.Numeric | None = None,
     settings: Mapping[str, Any] | None = None,
     resume: Run | str | PathLike[str] | None = None,
-    optimizer: Optimizer = "adam",
+    optimizer: Optimizer | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -87,7 +87,8 @@ def fit(
         resume: An earlier run of this call, the file it was saved to, or its checkpoint folder.
             Only the missing steps are done.
         optimizer: A factory such as `jd.sgd` or `optax.lion`, the name of one of ours, or a built
-            optax transformation. The default is `jd.adam`.
+            optax transformation. The default is `jd.adam`, with a `shared_scale` for any params
+            that the projection ties together.
         epochs, steps: The budget; exactly one.
         batch_size: None for batch descent. `drop_last=True` skips a short last batch.
         shuffle, seed: A new order each epoch, unless `shuffle=False`; the seed is 0 by default.
@@ -141,7 +142,7 @@ def minimize(
     learning_rate: chex.Numeric | None = None,
     settings: Mapping[str, Any] | None = None,
     resume: Run | str | PathLike[str] | None = None,
-    optimizer: Optimizer = "adam",
+    optimizer: Optimizer | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,

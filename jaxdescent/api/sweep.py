@@ -41,7 +41,7 @@ def sweep(
     grid: Mapping[str, Any] | None = None,
     prune: bool | int = False,
     keep: Literal["all", "best", "state"] = "all",
-    optimizer: Optimizer = "adam",
+    optimizer: Optimizer | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,

@@ -37,7 +37,7 @@ def tune(
     grid: Mapping[str, Any] | None = None,
     prune: bool | int | None = None,
     keep: Literal["all", "best"] = "all",
-    optimizer: Optimizer = "adam",
+    optimizer: Optimizer | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,

@@ -21,6 +21,7 @@ class Stopped(NamedTuple):
     status: chex.Array
     steps: chex.Array
     origin: Origin
+    last: Point | None = None  # where training stands, if `end` has the best params instead
 
 
 # `among(wanted, function, lanes, otherwise)` gives `function(lanes)` for the lanes that are wanted.
@@ -98,6 +99,12 @@ def finish(
     `score` gives the scores of points with their origins; `are_losses` marks the losses among them.
     `drifting` marks the leaves of the state that move on whatever the params do.
     """
+    if lanes.last is not None:  # the best params would hide a later blow-up
+        hides = (lanes.status == RUNNING) & (_travel(xp, lanes.end.params, lanes.last.params) != 0)
+        status = xp.where(hides, RUNNING, int(Status.FAILED))  # which spares the others a score
+        at_last = lanes._replace(end=lanes.last, last=None, status=status)
+        status = finish(xp, among, score, at_last, ends, are_losses, drifting)[0]
+        lanes = lanes._replace(status=xp.where(status == Status.DIVERGED, status, lanes.status))
     before = lanes.start_scores
     unknown = xp.full_like(before, xp.nan)
     scores = among(

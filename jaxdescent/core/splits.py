@@ -180,7 +180,7 @@ def _scatter(sums: bool) -> Rule:
     return rule
 
 
-_ELEMENTWISE = """
+ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
     bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
     digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fmuladd ge gt igamma
@@ -189,11 +189,11 @@ _ELEMENTWISE = """
     population_count pow random_fold_in real reduce_precision regularized_incomplete_beta rem round
     rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
     square stop_gradient sub tan tanh tanpi xor zeta
-"""
+""".split()  # noqa: SIM905
 _RULES: dict[str, Rule] = {
     name: rule
     for names, rule in {
-        _ELEMENTWISE: _elementwise,
+        " ".join(ELEMENTWISE): _elementwise,
         "cumlogsumexp cummax cummin cumprod cumsum split top_k": _all_but("axis"),
         "concatenate sort": _all_but("dimension"),
         "rev": _all_but("dimensions"),

@@ -197,17 +197,31 @@ def rmsprop(
 
 
 def _adam_direction(
-    b1: Any, b2: Any, eps: Any, eps_root: Any, mu_dtype: DTypeLike | None, nesterov: bool
+    b1: Any,
+    b2: Any,
+    eps: Any,
+    eps_root: Any,
+    mu_dtype: DTypeLike | None,
+    nesterov: bool,
+    shared_scale: bool = False,
 ) -> Optimizer:
-    def rule(t: Array, g: Array, m: Array, s: Array) -> tuple[Array, Array, Array]:
-        m, s = _average(m, g, b1), _average(s, _square(g), b2)
-        if nesterov:
-            mean = _average(_unbias(m, b1, t + 1), _unbias(g, b1, t), b1)
-        else:
-            mean = _unbias(m, b1, t)
-        return mean / (_root(_unbias(s, b2, t) + eps_root) + eps), m, s
+    def lifted(square: Callable[[Array], Array]) -> Optimizer:
+        def rule(t: Array, g: Array, m: Array, s: Array) -> tuple[Array, Array, Array]:
+            m, s = _average(m, g, b1), _average(s, square(g), b2)
+            if nesterov:
+                mean = _average(_unbias(m, b1, t + 1), _unbias(g, b1, t), b1)
+            else:
+                mean = _unbias(m, b1, t)
+            return mean / (_root(_unbias(s, b2, t) + eps_root) + eps), m, s
 
-    return _lift(rule, (0, mu_dtype), (0, None), counts=True)
+        return _lift(rule, (0, mu_dtype), (0, None), counts=True)
+
+    def update_at_one_scale(grads: optax.Updates, state: Any, _: Any = None) -> Any:
+        mean = optax.tree.sum(jax.tree.map(_square, grads)) / optax.tree.size(grads)
+        return lifted(lambda g: jnp.asarray(mean, g.real.dtype)).update(grads, state)
+
+    plain = lifted(_square)
+    return optax.GradientTransformation(plain.init, update_at_one_scale) if shared_scale else plain  # type: ignore[arg-type]
 
 
 def adam(
@@ -219,6 +233,7 @@ def adam(
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
+    shared_scale: bool = False,
 ) -> Optimizer:
     """Adam (Kingma and Ba, 2015).
 
@@ -226,12 +241,15 @@ def adam(
         s <- b2 * s + (1 - b2) * g^2
         w <- w - lr * (m / (1 - b1^t)) / (sqrt(s / (1 - b2^t) + eps_root) + eps)
 
+    `shared_scale` puts the mean of g^2 over all the params in place of each one's own. A step then
+    keeps the direction of m, as a projection on a simplex or a ball needs.
+
     >>> run = jd.minimize(lambda w: 1000 * w, 0.0, optimizer=jd.adam(0.1), steps=1)
     >>> print(f"{run.params:.4f}")
     -0.1000
     """
     return optax.chain(
-        _adam_direction(b1, b2, eps, eps_root, mu_dtype, nesterov),
+        _adam_direction(b1, b2, eps, eps_root, mu_dtype, nesterov, shared_scale),
         optax.scale_by_learning_rate(learning_rate),
     )
 

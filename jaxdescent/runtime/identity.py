@@ -13,6 +13,7 @@ import xxhash
 from jaxdescent.core.program import score
 from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Point
+from jaxdescent.core.timeline import ceil_div
 from jaxdescent.core.traced import Traced, once_for_each
 from jaxdescent.runtime.diagnosis import first_step
 from jaxdescent.runtime.failures import tried
@@ -21,10 +22,11 @@ from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.config import Config, Folds
 from jaxdescent.trace.job import Job, Outcome
-from jaxdescent.trace.loaders import row_digests
 from jaxdescent.trace.objective import Axes
+from jaxdescent.trace.tally import row_digests
 
-RERUN_STEPS = 32  # few enough that rounding has not yet grown
+RERUN_STEPS = 32  # of a run whose steps are all alike
+NUDGES = np.array([-3e-5, 1e-5, 1e-4])
 
 
 class OtherCallError(ValueError):
@@ -77,6 +79,11 @@ def job_key(axes: Axes, fixed_rate: float | None, folds: Folds) -> str:
     return re.sub(r" at 0x\w+", "", f"{axes.traced} {dict(axes.fixed)} {fixed_rate}{sizes}")
 
 
+def _is_steady(job: Job) -> bool:
+    """Whether it is known to have no schedule, counter or state that could act only later."""
+    return job.has_plain_rule and not (job.clock.schedule or job.starts[1])
+
+
 def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
     """As JSON. `identity` has the caller's values, then the code, which their shapes change too."""
     timeline, program, batching = job.timeline, job.program, job.timeline.batching
@@ -110,6 +117,7 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
         "identity": [{name: str(value) for name, value in part.items()} for part in parts],
         "witness": _witness(job) if job.calls_back and not job.loader else None,
         "first_batch": row_digests(job.data.leaves)[:64] if job.loader else None,
+        "is_steady": _is_steady(job),
         "key": key,
         "traced": list(job.objective.axes.traced),
         "steps": timeline.steps,
@@ -165,24 +173,41 @@ def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: 
     return True
 
 
-def _begins_alike(job: Job, progress: Progress, rerun: Callable[[Job], Outcome]) -> bool:
-    """Whether the run that gained most in its first steps takes the same course again."""
-    outcome, stride = progress.outcome, progress.call["stride"]
-    steps = outcome.steps[:: len(job.seeds)]
-    slots = min(max(2, RERUN_STEPS // stride), int(steps.max()) // stride)
-    saved = outcome.losses[:: len(job.seeds), :slots]
-    if not slots or not (sound := (steps >= slots * stride) & np.isfinite(saved).all(axis=1)).any():
+def _takes_its_course(job: Job, progress: Progress, rerun: Callable[[Job], Outcome]) -> bool:
+    """Whether the longest run with the lowest losses has them again, as far as rounding allows."""
+    call, stride = progress.call, progress.call["stride"]
+    steps, losses = (
+        x[:: len(job.seeds)] for x in (progress.outcome.steps, progress.outcome.losses)
+    )
+    steps = np.where(steps == call["steps"], steps, steps // stride * stride)
+    steps = np.minimum(steps, (np.cumprod(np.isfinite(losses), axis=1)).sum(axis=1) * stride)
+    # Unless all its steps are alike, the later ones may differ where the first do not.
+    if call.get("is_steady") and _is_steady(job):
+        steps = np.minimum(steps, max(2, RERUN_STEPS // stride) * stride)
+    if not (longest := int(steps.max())):
         return True  # no step is kept
-    setting = np.argmin(np.where(sound, saved.sum(axis=1), np.inf), keepdims=True)
+    losses = losses[:, : ceil_div(longest, stride)]
+    setting = np.argmin(np.where(steps == longest, losses.sum(axis=1), np.inf), keepdims=True)
     timeline = dataclasses.replace(
-        job.timeline, steps=slots * stride, stride=stride, rungs=(), report_every=0
+        job.timeline, steps=longest, stride=stride, rungs=(), report_every=0
     )
-    one = {"hyper": take(job.hyper, setting), "starts": take(job.starts, slice(1)), "dropped": None}
-    again = rerun(
-        dataclasses.replace(job, seeds=job.seeds[: job.fold_count], timeline=timeline, **one)
-    )
-    allowed = 1e-3 * np.ptp(saved[setting])
-    return bool(np.allclose(again.losses[0], saved[setting], rtol=1e-4, atol=allowed))
+    one = {"starts": take(job.starts, slice(1)), "seeds": job.seeds[: job.fold_count]}
+
+    def course(nudges: np.ndarray) -> np.ndarray:
+        rate, *others = take(job.hyper, setting.repeat(len(nudges)))
+        hyper = [(rate * (1 + nudges)).astype(rate.dtype), *others]
+        again = dataclasses.replace(job, hyper=hyper, timeline=timeline, dropped=None, **one)
+        return rerun(again).losses[:: job.fold_count]
+
+    def gap(curves: np.ndarray) -> np.ndarray:
+        return np.abs(curves - ours) / (np.abs(ours) + 1e-3 * np.abs(ours).max() + 1e-30)
+
+    ours = course(np.zeros(1))
+    if (gap(losses[setting]) <= 1e-3).all():
+        return True
+    # Rounding can grow. Runs whose rates differ about as little show by how much.
+    spread = np.maximum.accumulate(np.nan_to_num(gap(course(NUDGES)), nan=np.inf).max(axis=0))
+    return bool((gap(losses[setting]) <= 1e-3 + 5 * spread).all())
 
 
 def is_from_another_jax(call: dict[str, Any], job: Job) -> bool:
@@ -213,5 +238,5 @@ def changed_values(
     steps_alike = saved is None or _are_close(_witness(earlier), saved)
     holds = steps_alike and _scores_still_hold(earlier, progress.outcome, progress.done, seeds >= 0)
     if holds and is_from_another_jax(progress.call, job):
-        holds = seeds[0] >= 0 and _begins_alike(earlier, progress, rerun)
+        holds = seeds[0] >= 0 and _takes_its_course(earlier, progress, rerun)
     return [] if holds else unsure

@@ -15,6 +15,7 @@ from jaxdescent.runtime.failures import ERROR_BYTES, as_bytes
 from jaxdescent.runtime.identity import describe, start_digests
 from jaxdescent.runtime.progress import Paused, Progress, together
 from jaxdescent.runtime.sizes import lane_bytes, start_bytes
+from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job, Outcome
 
@@ -44,7 +45,7 @@ def refuse_if_too_large(job: Job, lanes: int, keep: str, limit: int) -> None:
 
 def results_of(lane: Lane) -> Lane:
     """Without its large parts that no result holds."""
-    return lane._replace(now=None, opt_state=[])  # type: ignore[arg-type]
+    return lane._replace(now=None if lane.best is None else lane.now, opt_state=[])  # type: ignore[arg-type]
 
 
 class Ledger:
@@ -56,6 +57,7 @@ class Ledger:
         self.keeps_state = config.keep == "state"
         self.wave = np.zeros(0, int)  # the lanes that are under way
         self._paused: list[Paused] = []
+        self._last: Point | None = None  # with patience: where the lanes of the wave stand
         lanes, timeline, dtype = job.lanes, job.timeline, job.score_dtype
         scores, evaluated = job.score_counts
         slots = len(timeline.history_steps)
@@ -116,6 +118,7 @@ class Ledger:
 
     def progress(self, *running: Paused) -> Progress:
         job, call = self.job, self.call | {"seconds": self.seconds, "keeps_state": self.keeps_state}
+        call |= {"rows_used": job.loader.rows_used} if job.loader else {}
         paused = together([*self._paused, *running])
         return Progress(
             call,
@@ -160,15 +163,15 @@ class Ledger:
         is_run = len(lanes) and (np.diff(lanes) == 1).all()  # then the history need not be copied
         losses = outcome.losses[slice(lanes[0], lanes[-1] + 1) if is_run else lanes]
         scores = outcome.start_scores[lanes]
-        return Stopped(
-            start, end, scores, losses, outcome.status[lanes], outcome.steps[lanes], origin
-        )
+        last = self._last and take(self._last, np.searchsorted(self.wave, lanes))
+        status, steps = outcome.status[lanes], outcome.steps[lanes]
+        return Stopped(start, end, scores, losses, status, steps, origin, last)
 
     def close_wave(self, status: np.ndarray, scores: np.ndarray, start_scores: np.ndarray) -> None:
         lanes, outcome = self.wave, self.outcome
         outcome.status[lanes], outcome.scores[lanes] = status, scores
         outcome.start_scores[lanes] = start_scores
-        self.done[lanes], self.wave = True, lanes[:0]
+        self.done[lanes], self.wave, self._last = True, lanes[:0], None
         if not self.keep_all:
             held = self.outcome.kept_lanes.reshape(-1, len(self.job.seeds))
             merit = self.job.ranking.of(self.outcome.scores[held], self.outcome.status[held])
@@ -202,3 +205,7 @@ class Ledger:
         rows = self._rows(lanes)
         for stored, new in zip(*map(jax.tree.leaves, (self.outcome.kept, kept)), strict=True):
             stored[rows] = new
+        if self.job.program.patience is not None:
+            self._last = self._last or jax.tree.map(np.array, self.job.start_of(self.wave))
+            for stored, new in zip(*map(jax.tree.leaves, (self._last, state.now)), strict=True):
+                stored[np.searchsorted(self.wave, lanes)] = new

@@ -131,6 +131,8 @@ def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier, view: 
                 tiled, engine, reason = arrange(job, machine, "xla" if refusal else config.engine)
                 ledger.engine, ledger.engine_reason = engine.name, refusal or reason
                 plan = make_plan(tiled, machine, engine)
+                if job.loader and plan.wave_settings < len(job.hyper[0]):
+                    job.loader.is_shared = True
                 if not ledger.done.all():
                     with workers(plan.workers) as pool:
                         waves = Waves(tiled, plan, ledger, pool)

@@ -57,7 +57,10 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
     (lane, log), _ = jax.lax.scan(one_segment, (lane, empty_log(shared, lane, form)), table)
     end = Point(*lane.kept, start.hyper)
     sums = jnp.stack(log.sums, -1)
-    stopped = Stopped(feasible, end, start_scores, sums[:, 0], lane.status, lane.steps, origin)
+    last = None if program.patience is None else jax.lax.stop_gradient(lane.now)
+    stopped = Stopped(
+        feasible, end, start_scores, sums[:, 0], lane.status, lane.steps, origin, last
+    )
 
     def among(wanted: Any, function: Any, lanes: Any, otherwise: Any) -> Any:
         return jnp.where(wanted[0], function(lanes), otherwise)

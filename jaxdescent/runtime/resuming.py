@@ -133,6 +133,20 @@ def _changes(
     return changes | ({} if progress.call["steps"] == job.timeline.steps else {_BUDGET: False})
 
 
+def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> bool:
+    job, call, loader = ledger.job, progress.call, ledger.job.loader
+    assert loader is not None
+    loader.is_resumed = True
+    ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
+    ledger.call["first_batch"] = call["first_batch"]
+    if not ledger.is_replay:  # new runs would see another order than those they are ranked with
+        return not adds_runs and loader.has_rows(call["rows_used"], call["first_batch"])
+    waiting = ~progress.done
+    waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False
+    start = 0 if adds_runs or waiting.any() else progress.paused.steps.min(initial=call["steps"])
+    return loader.replays(call["rows_used"], int(start), job.timeline.steps)
+
+
 def restore(
     ledger: Ledger,
     progress: Progress,
@@ -178,13 +192,8 @@ def restore(
         progress = progress._replace(outcome=outcome)
         different = changed_values(job, ledger.call, progress, seeds, unsure, rerun)
     if job.loader and not different:
-        job.loader.is_resumed = True
-        ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
-        # New runs would see another order than those that they are ranked with.
-        adds_runs = (settings >= 0).sum() * len(kept) < job.lanes
-        if not ledger.is_replay and (adds_runs or not job.loader.has_rows(call["first_batch"])):
-            different = [_OTHER_BATCHES]
-        ledger.call["first_batch"] = call["first_batch"]
+        is_same = _has_its_batches(ledger, progress, (settings >= 0).sum() * len(kept) < job.lanes)
+        different = [] if is_same else [_OTHER_BATCHES]
     if different:
         raise OtherCallError(source, different, call["jax"])
     ledger.seconds = call["seconds"]

@@ -39,11 +39,6 @@ SLOW_FACTORY = (
     "them in one pass, give a plain factory and the schedule's shape apart, as in "
     "optimizer=optax.adam, schedule=optax.warmup_cosine_decay_schedule(0, 1, 10, 100)"
 )
-MOVING_SCORE = (
-    "the loss reads `step` in evaluation too, so it means something else at each step, and this "
-    "call compares it across steps. Anneal only `if training`, or select an aux or a metric that "
-    "leaves the step out"
-)
 
 
 class UnreadError(ValueError):
@@ -95,8 +90,8 @@ class Programs:
             count if self.is_per_rate else math.prod(len(trials.values[n]) for n in self.fixed)
         )
         self.unranked = tuple(self._read_by_the_score())
-        if config.counts_steps and not config.select:
-            self._warn_if_the_score_moves()
+        if config.counts_steps:
+            self._refuse_a_moving_score()
 
     @property
     def first(self) -> Job:
@@ -241,12 +236,24 @@ class Programs:
                     )
                 yield name
 
-    def _warn_if_the_score_moves(self) -> None:
+    def _refuse_a_moving_score(self) -> None:
         config, job = self.study.config, self.first
-        is_compared = config.patience or config.tol is not None or config.varied - {"schedule"}
+        compares, fix = "", "anneal only `if training`"
+        if config.tol is not None:
+            compares = "tol could be met on the way to the final loss"
+        elif not config.select and (config.patience or config.varied - {"schedule"}):
+            who = "patience or restore_best" if config.patience else "the ranking"
+            compares = f"{who} would compare it across steps"
+            fix += (
+                "; or select an aux or a metric that leaves the step out; or pass "
+                f"select={config.selected!r} to compare it anyway"
+            )
         counter = sum(map(len, job.starts)) - 1
-        if is_compared and arguments_read(functions_of(job, in_evaluation=True)[0])[counter]:
-            warnings.warn(MOVING_SCORE, stacklevel=8)
+        if compares and arguments_read(functions_of(job, in_evaluation=True)[0])[counter]:
+            raise ValueError(
+                "loss reads `step` in evaluation too, so it means something else at each step, and "
+                f"{compares}; give it a `training` parameter and {fix}"
+            )
 
     def _filled(
         self, choice: Choice, factory: Factory, rows: np.ndarray

@@ -123,7 +123,7 @@ def run_trials(
         jobs[place] = dataclasses.replace(job, timeline=timeline)
     _refuse_what_cannot_be_one_sweep(jobs)
     if config.loader and (len(jobs) > 1 or name != SWEEP):
-        config.loader.is_taped = True
+        config.loader.is_shared = True
     earlier = study.earlier_work(jobs, name, trials.description, may_shrink=True)
     untouched = functools.cache(lambda place: earlier[place].ledger(jobs[place], config))
     is_random = any(study.is_random(job) for job in jobs)

@@ -197,6 +197,7 @@ class Study:
             *constants * is_drawn(config.params),
             factory.source,
             objective.schedule,
+            factory.is_default,
             not schedule,
         ]
         shapes = [(leaf.shape[1:], leaf.dtype) for leaf in (*start.params, *start.state)]
@@ -244,6 +245,7 @@ class Study:
             record_params=config.record_params,
             memory=memory,
             fixed_rate=factory.number,
+            has_plain_rule=factory.is_elementwise,
             opt_state=opt_state,
             typical_round=config.typical_round,
         )

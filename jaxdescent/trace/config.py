@@ -47,7 +47,7 @@ class Config:
     has_recent_loss: bool  # to rank by, where `loss` could be that of a loader's last batch alone
     has_aux: bool
     counts_steps: bool  # whether the loss or a metric asks for `step`
-    optimizer: Optimizer
+    optimizer: Optimizer | None  # None unless the caller chose
     epochs: int | None
     steps: int | None
     batch_size: int | None

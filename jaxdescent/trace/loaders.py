@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
@@ -11,16 +12,17 @@ from typing import Any
 
 import jax
 import numpy as np
-import xxhash
 
 from jaxdescent.core.state import Leaves
+from jaxdescent.trace import tape
 from jaxdescent.trace.batches import BatchReader, copied, nbytes
 from jaxdescent.trace.data import is_typed_out
+from jaxdescent.trace.tally import Tally, row_digests, tallied
 
 AHEAD_BYTES = 2**25  # of a first pass that is read only to count it
-TAPE_BYTES = 2**28  # of the batches that are kept for the later runs of a search
 PEEKED = 512  # batches, at most, in which a short one is looked for before compiling
 SEARCHED = 10_000  # batches of a loader with no length, in which known rows are looked for
+MOST_PASSES = 8  # in which they are
 UNKNOWN_EPOCH = 100  # steps that stand for an epoch where its length is not known
 _AFRESH = "pass a loader, or a function that returns a fresh iterator"
 
@@ -79,17 +81,13 @@ def joined(source: Any, argument: str, data: Any, most_bytes: int) -> Any:
     return read.first.tree.unflatten(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def row_digests(batch: Leaves) -> list[int]:
-    rows = zip(*batch, strict=True)
-    return [xxhash.xxh3_64_intdigest(b"".join(x.tobytes() for x in row)) for row in rows]
-
-
 @dataclass
 class _Place:
     """How far a source has been used. An iterator's outlives the call, so no batch is lost."""
 
     read: BatchReader
     unused: deque[Leaves]  # batches that have been read, but not trained on
+    tally: Tally  # of the pass with which the latest runs began
     step: int = 0
 
 
@@ -119,14 +117,18 @@ class Loader:
             self._place = earlier
         else:
             read = BatchReader(_first_of(self._pass, "data"), "data")
-            self._place = _Place(read, deque([read.first.leaves]))
+            self._place = _Place(read, deque([read.first.leaves]), Tally(read.first.leaves))
             if self.is_one_shot:
                 _remember(source, self._place)
         self.first, self.example = self._place.read.first, self._place.read.example
         self._has_begun, self._short = False, 0
         self.is_resumed = False  # whether some runs have had batches in an earlier call
-        self.is_taped = False  # whether later runs get the very batches that the first ones got
-        self._tape: tuple[list[Leaves], Iterator[Leaves]] | None = None
+        self.is_shared = False  # whether later runs need the batches that the first ones get
+        self._tape: tape.Tape | None = None
+        self._checked: tuple[int, Iterator[Leaves]] | None = (
+            None  # what follows a check, from where
+        )
+        self.rows_used = [0, 0]  # the longest tally of a first pass that runs have trained on
         self.length = self._stated_length() or (self._counted() if by_epochs else None)
 
     def _stated_length(self) -> int | None:
@@ -168,21 +170,58 @@ class Loader:
         self._short = next((len(x) for x, *_ in ahead if len(x) < size), self._short)
         return self._short
 
-    def has_rows(self, digests: list[int]) -> bool:
-        """Nearly all of these, which shows that it is the same data, shuffled anew."""
-        if self.is_one_shot:
-            return False
+    def _another_pass(self) -> Iterator[Leaves]:
         self._place.unused.clear()  # a loader may serve only one pass at a time
         self._pass = _one_pass(self._source, "data")
-        missing = set(digests)
-        spared = len(missing) // 10
-        for _ in range(3):  # one pass may drop some, or draw with replacement
-            batches = itertools.islice(_one_pass(self._source, "data"), self.length or SEARCHED)
-            for number, batch in enumerate(batches, 1):
-                missing.difference_update(row_digests(self._place.read(batch, number)))
-                if len(missing) <= spared:
-                    return True
-        return False
+        for number, batch in enumerate(_one_pass(self._source, "data"), 1):
+            yield self._place.read(batch, number)
+
+    def has_rows(self, used: list[int], of_first_batch: list[int]) -> bool:
+        """Whether it is the data of which earlier runs `used` this tally, shuffled anew."""
+        if self.is_one_shot:
+            return False
+        self.rows_used = max(self.rows_used, used)
+        count, missing, tallies = used[0], set(of_first_batch), []
+
+        def ticking_off(batches: Iterator[Leaves]) -> Iterator[Leaves]:
+            for batch in itertools.islice(batches, self.length or max(SEARCHED, count + 1)):
+                missing.difference_update(row_digests(batch) if missing else ())
+                yield batch
+
+        for _ in range(MOST_PASSES):
+            tallies.append(tallied(self.first.leaves, ticking_off(self._another_pass())))
+            if tallies[-1] == used:
+                return True
+            if len(tallies) > 1 and tallies[0] == tallies[1]:  # every pass has the same rows
+                return count < tallies[0][0] and not missing
+            if len(tallies) > 1 and not missing:  # a pass drops some, or draws with replacement
+                return True
+        return len(missing) <= len(of_first_batch) // 10
+
+    def replays(self, used: list[int], start: int, steps: int) -> bool:
+        """Whether it begins with what earlier runs `used`. No run needs a batch before `start`."""
+        count, place = used[0], self._place
+        if used == self.rows_used or (self._goes_on and place.step):
+            self.rows_used = max(self.rows_used, used)
+            return True
+
+        def read(batches: Iterable[Leaves]) -> Iterator[Leaves]:
+            for number, batch in enumerate(itertools.islice(batches, count), 1):
+                self.trained_to(number)
+                yield batch
+
+        batches, is_repeatable = (
+            self._from_the_start(steps),
+            self.is_shared and not self.is_one_shot,
+        )
+        if start < count and not is_repeatable:
+            tape.refuse_if_no_room(count * nbytes(self.first.leaves))
+            batches = tape.Tape(iter(batches), count)
+        first = iter(batches)
+        is_same = tallied(self.first.leaves, read(first)) == used
+        self._checked = (0, iter(batches)) if isinstance(batches, tape.Tape) else (count, first)
+        self.rows_used = max(self.rows_used, used)
+        return is_same
 
     def _next_pass(self, before: int) -> Iterator[Leaves]:
         unused, ahead = self._place.unused, []
@@ -204,11 +243,16 @@ class Loader:
     def _passes(self, given: int, steps: int) -> Iterator[Leaves]:
         """`given` counts the batches that an earlier call has had of the first pass."""
         length, first = self.length or 0, 0
+        tally = self._place.tally
+        if not given or tally.fetched < given:
+            tally = self._place.tally = Tally(self.first.leaves)
         while True:
             before = given
             for given, batch in enumerate(self._next_pass(before), before + 1):
                 if self._by_epochs and given - first > length:
                     break
+                if not first and given == tally.fetched + 1:
+                    tally.add(batch)
                 yield batch
             if given == before:
                 raise ValueError(
@@ -223,27 +267,33 @@ class Loader:
                 )
             first = given
 
-    def _from_the_tape(self, steps: int) -> Iterator[Leaves]:
-        tape, live = self._tape = self._tape or ([], self._passes(0, steps))
-        yield from tape[:]
-        room = TAPE_BYTES // nbytes(self.first.leaves)
-        for batch in live:
-            if self._tape and len(tape) < room:
-                tape.append(batch := copied(batch))
-            elif self._tape:
-                self._tape, self.is_taped = None, False
-                tape.clear()
-            yield batch
+    def _from_the_start(self, steps: int) -> Iterable[Leaves]:
+        if self.is_shared and not self.is_one_shot and self._tape is None:
+            needed = steps * nbytes(self.first.leaves)
+            # One that repeats its order needs no tape, which matters once that would be a file.
+            if needed > tape.MEMORY_BYTES and row_digests(
+                next(self._another_pass())
+            ) == row_digests(self.first.leaves):
+                return self._passes(0, steps)
+            tape.refuse_if_no_room(needed)
+            self._tape = tape.Tape(self._passes(0, steps), sys.maxsize)
+        return self._tape or self._passes(0, steps)
 
     def trained_to(self, step: int) -> None:
         place = self._place
         for _ in range(min(step - place.step, len(place.unused)) * self.is_one_shot):
             place.unused.popleft()
         place.step = max(place.step, step)
+        place.tally.count_to(step)
+        if place.tally.count > self.rows_used[0]:
+            self.rows_used = [place.tally.count, place.tally.digest]
 
     def batches(self, starts: set[int], steps: int, is_replay: bool) -> Iterator[Leaves]:
         """For runs that stand at these steps. Only a replay goes through earlier epochs again."""
         start = min(starts)
+        checked, self._checked = self._checked, None
+        if checked and checked[0] <= start:
+            yield from self._skipping(checked[1], checked[0], start)
         if self._has_begun and self.is_one_shot:
             raise ValueError(
                 "data is an iterator, which can be read only once, and the runs that come next "
@@ -257,9 +307,11 @@ class Loader:
         if self._goes_on and start:
             yield from self._passes(start, steps)
         self._place.step = 0
-        is_taped = self.is_taped and not self.is_one_shot
-        batches = self._from_the_tape(steps) if is_taped else self._passes(0, steps)
-        for skipped in range(start if is_replay else start % (self.length or 1)):
+        batches = iter(self._from_the_start(steps))
+        yield from self._skipping(batches, 0, start if is_replay else start % (self.length or 1))
+
+    def _skipping(self, batches: Iterator[Leaves], first: int, start: int) -> Iterator[Leaves]:
+        for skipped in range(first, start):
             next(batches)
             self.trained_to(skipped + 1)
         yield from batches

@@ -110,7 +110,7 @@ def trace_program(
     project = (
         trace(functools.partial(projected, objective), point) if objective.projection else None
     )
-    shapes = point, factor, loss_inputs
+    shapes, factory = (point, factor, loss_inputs), factory.under(project) if project else factory
     init, update, to_evaluate, calls_loss, opt_state = extended(
         trace_optimizer(factory, objective, *shapes), project, config.average, *shapes
     )
