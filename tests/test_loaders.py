@@ -161,6 +161,14 @@ def test_a_change_in_any_batch_that_was_used_is_refused(make, steps, tmp_path):
     assert_allclose(again.params["w"], by_optax([*EPOCH, EPOCH[1]][:steps]), rtol=1e-5)
 
 
+def test_a_pass_that_has_grown_is_other_data():
+    first = fit(lambda: EPOCH[:2], steps=5)
+    with pytest.raises(ValueError, match="different data"):
+        fit(lambda: EPOCH, steps=6, resume=first)
+    longer = fit(lambda: EPOCH[:2], steps=6, resume=first)
+    assert_allclose(longer.params["w"], by_optax(EPOCH[:2] * 3), rtol=1e-5)
+
+
 @pytest.mark.parametrize("dropped", [0, 2])
 def test_a_new_shuffle_may_drop_rows_but_not_change_one(dropped):
     def loader(seed, y):

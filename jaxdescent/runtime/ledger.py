@@ -118,7 +118,7 @@ class Ledger:
 
     def progress(self, *running: Paused) -> Progress:
         job, call = self.job, self.call | {"seconds": self.seconds, "keeps_state": self.keeps_state}
-        call |= {"rows_used": job.loader.rows_used} if job.loader else {}
+        call |= {"used": list(job.loader.used)} if job.loader else {}
         paused = together([*self._paused, *running])
         return Progress(
             call,

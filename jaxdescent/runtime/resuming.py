@@ -10,14 +10,15 @@ from jaxdescent.core.timeline import marks
 from jaxdescent.runtime import format1
 from jaxdescent.runtime.identity import (
     OtherCallError,
-    changed_values,
     differences,
     is_from_another_jax,
     start_digests,
 )
 from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.progress import Progress
+from jaxdescent.runtime.recheck import changed_values
 from jaxdescent.trace.job import Job, Outcome
+from jaxdescent.trace.tally import Used
 
 _BUDGET = "epochs or steps"
 _OTHER_BATCHES = (
@@ -136,15 +137,15 @@ def _changes(
 def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> bool:
     job, call, loader = ledger.job, progress.call, ledger.job.loader
     assert loader is not None
-    loader.is_resumed = True
+    loader.is_resumed, used = True, Used(*call["used"])
     ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
     ledger.call["first_batch"] = call["first_batch"]
     if not ledger.is_replay:  # new runs would see another order than those they are ranked with
-        return not adds_runs and loader.has_rows(call["rows_used"], call["first_batch"])
+        return not adds_runs and loader.has_rows(used, call["first_batch"])
     waiting = ~progress.done
     waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False
     start = 0 if adds_runs or waiting.any() else progress.paused.steps.min(initial=call["steps"])
-    return loader.replays(call["rows_used"], int(start), job.timeline.steps)
+    return loader.replays(used, int(start), job.timeline.steps)
 
 
 def restore(

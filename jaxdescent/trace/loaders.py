@@ -17,12 +17,11 @@ from jaxdescent.core.state import Leaves
 from jaxdescent.trace import tape
 from jaxdescent.trace.batches import BatchReader, copied, nbytes
 from jaxdescent.trace.data import is_typed_out
-from jaxdescent.trace.tally import Tally, row_digests, tallied
+from jaxdescent.trace.tally import Tally, Used, is_shuffle_of, row_digests, tallied
 
 AHEAD_BYTES = 2**25  # of a first pass that is read only to count it
 PEEKED = 512  # batches, at most, in which a short one is looked for before compiling
 SEARCHED = 10_000  # batches of a loader with no length, in which known rows are looked for
-MOST_PASSES = 8  # in which they are
 UNKNOWN_EPOCH = 100  # steps that stand for an epoch where its length is not known
 _AFRESH = "pass a loader, or a function that returns a fresh iterator"
 
@@ -125,10 +124,9 @@ class Loader:
         self.is_resumed = False  # whether some runs have had batches in an earlier call
         self.is_shared = False  # whether later runs need the batches that the first ones get
         self._tape: tape.Tape | None = None
-        self._checked: tuple[int, Iterator[Leaves]] | None = (
-            None  # what follows a check, from where
-        )
-        self.rows_used = [0, 0]  # the longest tally of a first pass that runs have trained on
+        # The batches that follow a check of earlier work, and the step at which they begin.
+        self._checked: tuple[Iterator[Leaves], int] | None = None
+        self.used = Used()  # the most that any runs have had
         self.length = self._stated_length() or (self._counted() if by_epochs else None)
 
     def _stated_length(self) -> int | None:
@@ -176,51 +174,39 @@ class Loader:
         for number, batch in enumerate(_one_pass(self._source, "data"), 1):
             yield self._place.read(batch, number)
 
-    def has_rows(self, used: list[int], of_first_batch: list[int]) -> bool:
-        """Whether it is the data of which earlier runs `used` this tally, shuffled anew."""
-        if self.is_one_shot:
-            return False
-        self.rows_used = max(self.rows_used, used)
-        count, missing, tallies = used[0], set(of_first_batch), []
+    def has_rows(self, used: Used, of_first_batch: list[int]) -> bool:
+        """Whether it is the data that earlier runs `used`, shuffled anew."""
+        self.used, most = max(self.used, used), self.length or max(SEARCHED, used.batches + 1)
+        return not self.is_one_shot and is_shuffle_of(
+            used,
+            of_first_batch,
+            self.first.leaves,
+            lambda: itertools.islice(self._another_pass(), most),
+        )
 
-        def ticking_off(batches: Iterator[Leaves]) -> Iterator[Leaves]:
-            for batch in itertools.islice(batches, self.length or max(SEARCHED, count + 1)):
-                missing.difference_update(row_digests(batch) if missing else ())
-                yield batch
-
-        for _ in range(MOST_PASSES):
-            tallies.append(tallied(self.first.leaves, ticking_off(self._another_pass())))
-            if tallies[-1] == used:
-                return True
-            if len(tallies) > 1 and tallies[0] == tallies[1]:  # every pass has the same rows
-                return count < tallies[0][0] and not missing
-            if len(tallies) > 1 and not missing:  # a pass drops some, or draws with replacement
-                return True
-        return len(missing) <= len(of_first_batch) // 10
-
-    def replays(self, used: list[int], start: int, steps: int) -> bool:
+    def replays(self, used: Used, start: int, steps: int) -> bool:
         """Whether it begins with what earlier runs `used`. No run needs a batch before `start`."""
-        count, place = used[0], self._place
-        if used == self.rows_used or (self._goes_on and place.step):
-            self.rows_used = max(self.rows_used, used)
+        is_known, count = used == self.used or (self._goes_on and self._place.step), used.batches
+        if is_known:
+            self.used = max(self.used, used)
             return True
 
-        def read(batches: Iterable[Leaves]) -> Iterator[Leaves]:
-            for number, batch in enumerate(itertools.islice(batches, count), 1):
-                self.trained_to(number)
-                yield batch
+        def passed(number: int) -> Leaves:
+            batch = next(rest)
+            self.trained_to(number + 1)
+            return batch
 
-        batches, is_repeatable = (
-            self._from_the_start(steps),
-            self.is_shared and not self.is_one_shot,
-        )
-        if start < count and not is_repeatable:
+        batches = self._from_the_start(steps)
+        if start < count and (self.is_one_shot or not self.is_shared):
             tape.refuse_if_no_room(count * nbytes(self.first.leaves))
-            batches = tape.Tape(iter(batches), count)
-        first = iter(batches)
-        is_same = tallied(self.first.leaves, read(first)) == used
-        self._checked = (0, iter(batches)) if isinstance(batches, tape.Tape) else (count, first)
-        self.rows_used = max(self.rows_used, used)
+            batches = tape.Tape(iter(batches), count + used.is_whole)
+        rest = iter(batches)
+        is_same = tallied(self.first.leaves, map(passed, range(count))) == (count, used.digest)
+        if is_same and used.is_whole:
+            rest = itertools.chain([next(rest)], rest)
+            is_same = self._place.tally.has_ended and self._place.tally.count == count
+        self._checked = (iter(batches), 0) if isinstance(batches, tape.Tape) else (rest, count)
+        self.used = max(self.used, used)
         return is_same
 
     def _next_pass(self, before: int) -> Iterator[Leaves]:
@@ -265,16 +251,15 @@ class Loader:
                     f"{first:,} had {given - first if given - first < length else 'more'}; give "
                     "`steps` in place of epochs"
                 )
-            first = given
+            first, tally.has_ended = given, True
 
     def _from_the_start(self, steps: int) -> Iterable[Leaves]:
         if self.is_shared and not self.is_one_shot and self._tape is None:
             needed = steps * nbytes(self.first.leaves)
-            # One that repeats its order needs no tape, which matters once that would be a file.
-            if needed > tape.MEMORY_BYTES and row_digests(
-                next(self._another_pass())
-            ) == row_digests(self.first.leaves):
-                return self._passes(0, steps)
+            if needed > tape.MEMORY_BYTES:  # one that repeats its order is spared the file
+                again = next(self._another_pass())
+                if row_digests(again) == row_digests(self.first.leaves):
+                    return self._passes(0, steps)
             tape.refuse_if_no_room(needed)
             self._tape = tape.Tape(self._passes(0, steps), sys.maxsize)
         return self._tape or self._passes(0, steps)
@@ -284,16 +269,16 @@ class Loader:
         for _ in range(min(step - place.step, len(place.unused)) * self.is_one_shot):
             place.unused.popleft()
         place.step = max(place.step, step)
-        place.tally.count_to(step)
-        if place.tally.count > self.rows_used[0]:
-            self.rows_used = [place.tally.count, place.tally.digest]
+        (tally := place.tally).count_to(step)
+        used = Used(tally.count, tally.has_ended and step > tally.count, tally.digest)
+        self.used = used if used[:2] > self.used[:2] else self.used
 
     def batches(self, starts: set[int], steps: int, is_replay: bool) -> Iterator[Leaves]:
         """For runs that stand at these steps. Only a replay goes through earlier epochs again."""
         start = min(starts)
         checked, self._checked = self._checked, None
-        if checked and checked[0] <= start:
-            yield from self._skipping(checked[1], checked[0], start)
+        if checked and checked[1] <= start:
+            yield from self._skipping(*checked, start)
         if self._has_begun and self.is_one_shot:
             raise ValueError(
                 "data is an iterator, which can be read only once, and the runs that come next "

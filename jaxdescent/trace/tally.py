@@ -2,7 +2,8 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -10,6 +11,15 @@ import xxhash
 from jaxdescent.core.state import Leaves
 
 _PIECE_BYTES = 2**18  # hashed at once
+MOST_PASSES = 8  # in which known rows are looked for
+
+
+class Used(NamedTuple):
+    """What runs have trained on of a loader's first pass."""
+
+    batches: int = 0
+    is_whole: bool = False  # they went on into a second pass
+    digest: int = 0
 
 
 def row_digests(batch: Leaves) -> list[int]:
@@ -34,6 +44,7 @@ class Tally:
         self._at_once = max(1, _PIECE_BYTES // (1 + len(first[0]) * sum(self._widths)))
         self._waiting: deque[list[bytes]] = deque()
         self.count = self.digest = 0
+        self.has_ended = False
 
     @property
     def fetched(self) -> int:
@@ -57,7 +68,7 @@ class Tally:
             self.count += more
 
 
-def tallied(first: Leaves, batches: Iterable[Leaves]) -> list[int]:
+def tallied(first: Leaves, batches: Iterable[Leaves]) -> tuple[int, int]:
     """The count and the digest of all these."""
     tally = Tally(first)
     for number, batch in enumerate(batches, 1):
@@ -65,4 +76,27 @@ def tallied(first: Leaves, batches: Iterable[Leaves]) -> list[int]:
         if number % 16 == 0:
             tally.count_to(number)
     tally.count_to(tally.fetched)
-    return [tally.count, tally.digest]
+    return tally.count, tally.digest
+
+
+def is_shuffle_of(
+    used: Used, known_rows: list[int], first: Leaves, new_pass: Callable[[], Iterator[Leaves]]
+) -> bool:
+    """Whether passes hold what was `used`. If that was only a part, `known_rows` stand for it."""
+    missing, tallies = set(known_rows), []
+
+    def ticking_off(batch: Leaves) -> Leaves:
+        missing.difference_update(row_digests(batch) if missing else ())
+        return batch
+
+    for number in range(MOST_PASSES):
+        tallies.append(tallied(first, map(ticking_off, new_pass())))
+        if tallies[-1] == (used.batches, used.digest):
+            return True
+        if used.is_whole and tallies[-1][0] != used.batches:
+            return False
+        if number and tallies[0] == tallies[1]:  # every pass has the same rows
+            return used.batches < tallies[0][0] and not missing
+        if number and not missing:  # a pass drops some, or draws with replacement
+            return True
+    return len(missing) <= len(known_rows) // 10
