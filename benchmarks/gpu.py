@@ -167,12 +167,26 @@ def main():
     parser.add_argument(
         "--json", type=Path, help="by default gpu-report.json, or gpu-rehearsal.json"
     )
-    parser.add_argument("--seconds", type=float, default=0.4, help="of one baseline call")
-    parser.add_argument("--compile-only", action="store_true", help="for an H100, with no card")
-    parser.add_argument("--only", nargs="+", help="compile only workloads with these in their name")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=0.4,
+        help="how long a baseline call should take (%(default)s)",
+    )
+    parser.add_argument(
+        "--compile-only",
+        action="store_true",
+        help="for an H100, with no card; `make h100` installs its needs",
+    )
+    parser.add_argument(
+        "--only", nargs="+", help="with --compile-only: words in the workloads' names"
+    )
     parser.add_argument("--tests", nargs="+", default=[], help="run only these of the tests")
     parser.add_argument(
-        "--rehearse", type=float, metavar="SHARE", help="without a GPU, in this share of the time"
+        "--rehearse",
+        type=float,
+        metavar="SHARE",
+        help="run on the CPU, allowing SHARE times the nine minutes",
     )
     parser.add_argument("--part", choices=PARTS, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -183,7 +197,9 @@ def main():
         return run_part(options.part, options.json, options.seconds)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the card
     if jax.default_backend() != "gpu" and not options.rehearse:
-        parser.error("JAX sees no GPU; install the `cuda` extra, or pass --compile-only")
+        parser.error(
+            "JAX sees no GPU; install the `cuda` extra, or see --rehearse and --compile-only"
+        )
     return check(options)
 
 

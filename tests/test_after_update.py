@@ -1,5 +1,7 @@
 """Projections, averaged weights and the best params seen."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,8 @@ from numpy.testing import assert_allclose
 from scipy import optimize
 
 import jaxdescent as jd
+from jaxdescent.core.traced import trace
+from jaxdescent.trace.coupling import tied_groups
 from tests.common import batches_of, descend, line_loss, optax_path, q, regression
 
 RNG = np.random.default_rng(0)
@@ -89,6 +93,36 @@ def test_the_default_optimizer_finds_the_minimum_on_a_coupled_set(engine):
         assert_allclose(run.params[name], value, atol=1e-4)
 
 
+BALL = optax.projections.projection_l2_ball
+TIES = {
+    "0123": [
+        lambda w: w.at[0].max(0),
+        lambda w: w.at[::3].set(abs(jnp.diag(w.reshape(2, 2)))),
+        lambda w: w.at[np.array([3, 1])].set(jax.nn.relu(w[np.array([3, 1])])),
+        lambda w: jnp.array([w[0], jnp.clip(w[1], 0, 1), *w[2:]]),
+        lambda w: jnp.concatenate([abs(part) for part in jnp.split(w, 2)]),
+    ],
+    "0023": [lambda w: w.at[:2].set(BALL(w[:2])), lambda w: w.at[1].max(w[0])],
+    "0022": [lambda w: jax.vmap(BALL)(w.reshape(2, 2)).ravel()],
+    "0101": [lambda w: jnp.sort(w.reshape(2, 2), axis=0).ravel()],
+    "0000": [optax.projections.projection_simplex, lambda w: w - jnp.ones((4, 4)) @ w / 4],
+}
+
+
+@pytest.mark.parametrize(("groups", "project"), [(g, f) for g, fs in TIES.items() for f in fs])
+def test_ties_are_read_element_by_element(groups, project):
+    (found,) = tied_groups(trace(lambda w: [project(w)], jnp.zeros(4))) or [np.arange(4)]
+    assert "".join(str(found.tolist().index(group)) for group in found) == groups
+
+
+def test_a_steep_tied_pair_does_not_hold_back_the_other_params():
+    def loss(w):
+        return (jnp.array([1e3, 1e3, 0.01, 0.01]) * (w - jnp.array([3, 4, 2, 3])) ** 2).sum()
+
+    run = jd.minimize(loss, np.zeros(4), projection=TIES["0023"][0], learning_rate=0.02, steps=900)
+    assert_allclose(run.params, [0.6, 0.8, 2, 3], atol=1e-3)
+
+
 def test_bounds_leave_the_default_as_adam_and_a_named_adam_stays_as_it_is():
     def by_hand(project):
         w, optimizer = jnp.ones(6) / 6, optax.adam(0.05)
@@ -106,6 +140,12 @@ def test_bounds_leave_the_default_as_adam_and_a_named_adam_stays_as_it_is():
     assert_allclose(ours(bounds), by_hand(bounds), atol=1e-5)
     with pytest.warns(UserWarning, match="beside the constrained minimum"):
         assert_allclose(ours(simplex, optimizer="adam"), by_hand(simplex), atol=1e-5)
+    for other in (lambda r: optax.chain(optax.clip(1), optax.adamax(r)), optax.lion, optax.lbfgs):
+        with pytest.warns(UserWarning, match="beside the constrained minimum"):
+            ours(simplex, optimizer=other)
+    with warnings.catch_warnings(action="error"):
+        ours(simplex, optimizer=lambda r: optax.chain(optax.clip_by_global_norm(1), jd.momentum(r)))
+        ours(simplex, optimizer=lambda r: jd.adam(r, shared_scale=True))
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
@@ -118,6 +158,11 @@ def test_the_best_params_hide_no_finite_blow_up(wrap):
     blown, bouncing = map(wrap(run), (3.0, 2.01))
     assert (blown.status, bouncing.status) == ("diverged", "finished")
     assert blown.params == bouncing.params == 1 / 16
+
+
+def test_a_recorded_path_begins_as_projected():
+    run = jd.minimize(q, -2.0, projection=jax.nn.relu, steps=2, record_params=True)
+    assert run.history.params[0] == 0
 
 
 def test_tol_on_batches_and_on_large_params():

@@ -157,6 +157,26 @@ def test_each_way_out_of_that_refusal_works():
     assert descend(in_training, 0.0, **call, tol=1e-3).params == 1
 
 
+def test_tol_waits_for_a_penalty_that_comes_in_late():
+    def late(w, step, training):
+        return q(w - 1) + (step > 50 if training else 1) * q(w)
+
+    run = descend(late, 0.0, steps=99, tol=1e-4)
+    assert run.status == "converged" and run.params == pytest.approx(0.5, abs=1e-4)
+
+
+def test_batch_sizes_with_different_budgets_refuse_an_annealed_loss():
+    with pytest.raises(ValueError, match="the ranking would compare it across steps"):
+        jd.compare(
+            lambda w, x, step: q(w - x.mean()) * step,
+            0.0,
+            np.ones(4),
+            optimizer="sgd",
+            batch_sizes=[2, 4],
+            epochs=3,
+        )
+
+
 def test_aux_takes_no_column_of_a_table():
     def f(w, beta):
         return q(w) * beta, {"steps": 9, "beta": beta / 2}

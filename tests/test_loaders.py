@@ -178,7 +178,7 @@ def test_a_new_shuffle_may_drop_rows_but_not_change_one(dropped):
 
     first = fit(loader(0, DATA[1]), epochs=2)
     assert fit(loader(1, DATA[1]), epochs=3, resume=first).steps == 30
-    for row in range(0 if dropped else 3):
+    for row in np.random.default_rng(0).permutation(22)[-3:]:  # of the first pass
         with pytest.raises(ValueError, match="different data"):
             fit(loader(1, DATA[1] + (np.arange(22) == row)), epochs=3, resume=first)
 
@@ -190,6 +190,17 @@ def test_new_runs_need_the_order_that_the_others_had():
     with pytest.raises(ValueError, match="same seed for its order"):
         jd.sweep(line_loss, PARAMS, loader, **wider)
     assert jd.sweep(line_loss, PARAMS, Shuffling(0), **wider).loss[0] == first.loss[0]
+
+
+def test_a_run_cannot_catch_up_with_others_on_another_shuffle(tmp_path):
+    def sweep(seed, **more):
+        call = {"learning_rates": [0.1], "grid": {"nesterov": [False, True]}, "epochs": 2}
+        return jd.sweep(line_loss, PARAMS, Shuffling(seed), checkpoint=tmp_path, **call, **more)
+
+    sweep(0, callback=lambda so_far: so_far.steps.max() == 4)
+    with pytest.raises(ValueError, match="shuffled anew"):
+        sweep(1)
+    assert sweep(0).loss.tolist() == sweep(2).loss.tolist()
 
 
 def test_a_run_that_stops_leaves_the_later_batches():

@@ -9,6 +9,7 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn import datasets, model_selection
 
 import jaxdescent as jd
 from jaxdescent.results.reading import Reading
@@ -363,3 +364,23 @@ def test_a_counter_in_the_loss_is_neither_gain_nor_rest(drift):
     rates = [1e-4, 1e-3, 1e-2]
     verdict = jd.sweep(f, 0.0, state=0.0, optimizer="sgd", steps=30, learning_rates=rates).verdict
     assert verdict.regimes == ("too slow", "too slow", "good") and "above 0.01" in verdict.advice
+
+
+@pytest.mark.parametrize("split", [0, 2, 10])
+def test_batch_descent_is_not_sent_to_a_chaotic_rate_that_ended_well(split, tmp_path):
+    X, y = datasets.load_iris(return_X_y=True)
+    parts = model_selection.train_test_split(X, y, test_size=0.3, random_state=split, stratify=y)
+    X, held = ((x - parts[0].mean(0)) / parts[0].std(0) for x in parts[:2])
+
+    def loss(p, rows):
+        logits = rows[0] @ p[0] + p[1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, rows[1]).mean()
+
+    problem = loss, (np.zeros((4, 3)), np.zeros(3)), (X, parts[2])
+    call = {"validation": (held, parts[3]), "optimizer": "sgd", "steps": 200}
+    tuned = jd.tune(*problem, **call)
+    swept = jd.sweep(*problem, learning_rates=np.geomspace(1, 2000, 40), **call)
+    tuned.save(tmp_path / "file")
+    for run in tuned.best, jd.load(tmp_path / "file").recommended, swept.recommended:
+        assert run.loss < 0.1 and np.ptp(run.history.loss[-20:]) < 0.02
+    assert "but by luck" in str(swept.verdict)

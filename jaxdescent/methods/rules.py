@@ -13,6 +13,8 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxdescent.methods.groups import group_means
+
 type Optimizer = optax.GradientTransformation
 type Rate = optax.ScalarOrSchedule
 
@@ -203,7 +205,7 @@ def _adam_direction(
     eps_root: Any,
     mu_dtype: DTypeLike | None,
     nesterov: bool,
-    shared_scale: bool = False,
+    shared_scale: Any = False,
 ) -> Optimizer:
     def lifted(square: Callable[[Array], Array]) -> Optimizer:
         def rule(t: Array, g: Array, m: Array, s: Array) -> tuple[Array, Array, Array]:
@@ -216,12 +218,22 @@ def _adam_direction(
 
         return _lift(rule, (0, mu_dtype), (0, None), counts=True)
 
-    def update_at_one_scale(grads: optax.Updates, state: Any, _: Any = None) -> Any:
-        mean = optax.tree.sum(jax.tree.map(_square, grads)) / optax.tree.size(grads)
-        return lifted(lambda g: jnp.asarray(mean, g.real.dtype)).update(grads, state)
+    def means(grads: optax.Updates) -> list[Array]:
+        leaves = jax.tree.leaves(grads)
+        groups = [0] * len(leaves) if shared_scale is True else jax.tree.leaves(shared_scale)
+        return group_means(list(map(_square, leaves)), groups)
 
-    plain = lifted(_square)
-    return optax.GradientTransformation(plain.init, update_at_one_scale) if shared_scale else plain  # type: ignore[arg-type]
+    def init(params: optax.Params) -> RuleState:
+        steps, (first, _) = plain.init(params)
+        second = jax.tree.structure(params).unflatten(map(jnp.zeros_like, means(params)))
+        return RuleState(steps, (first, second))
+
+    def update(grads: optax.Updates, state: Any, _: Any = None) -> Any:
+        in_turn = iter(means(grads))  # the rule takes the leaves in this order
+        return lifted(lambda _: next(in_turn)).update(grads, state)
+
+    plain: Any = lifted(_square)
+    return optax.GradientTransformation(init, update) if shared_scale else plain  # type: ignore[arg-type]
 
 
 def adam(
@@ -233,7 +245,7 @@ def adam(
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
-    shared_scale: bool = False,
+    shared_scale: Any = False,
 ) -> Optimizer:
     """Adam (Kingma and Ba, 2015).
 
@@ -241,8 +253,9 @@ def adam(
         s <- b2 * s + (1 - b2) * g^2
         w <- w - lr * (m / (1 - b1^t)) / (sqrt(s / (1 - b2^t) + eps_root) + eps)
 
-    `shared_scale` puts the mean of g^2 over all the params in place of each one's own. A step then
-    keeps the direction of m, as a projection on a simplex or a ball needs.
+    `shared_scale=True` puts the mean of g^2 over all the params in place of each one's own. A step
+    then keeps the direction of m, as a projection on a simplex or a ball needs. A list with an
+    array of group numbers for each leaf takes that mean within each group.
 
     >>> run = jd.minimize(lambda w: 1000 * w, 0.0, optimizer=jd.adam(0.1), steps=1)
     >>> print(f"{run.params:.4f}")

@@ -26,7 +26,12 @@ class Comparison(ComparisonRecord, Tabular):
     @property
     def _digits(self) -> int:
         leader = next((name for name in self.ranks if name in self.finals), None)
-        return digits_to_show(self._merit(leader).mean(), self.gain(leader)) if leader else 4
+        if leader is None:
+            return 4
+        ranks, best = self.ranks, self._merit(leader).mean()
+        # Enough to show why another rank is worse.
+        gaps = [100 * (self._merit(name).mean() - best) for name in ranks if ranks[name] > 1]
+        return max(digits_to_show(best, gap) for gap in (self.gain(leader), *gaps))
 
     @property
     def _axes(self) -> list[str]:
@@ -66,6 +71,13 @@ class Comparison(ComparisonRecord, Tabular):
             notes = [f"A tie: the fresh seeds cannot tell {' / '.join(leaders)} apart."]
         elif leaders:
             notes = [f"Best: {leaders[0]}."]
+        means = [self._merit(s.variant).mean() for s in standings]
+        for s, mean, worst in zip(standings, means, np.maximum.accumulate(means), strict=True):
+            if mean < worst:
+                notes.append(
+                    f"{s.variant} has a better mean than a variant above it, but loses to the "
+                    "leader more steadily from seed to seed."
+                )
         if self._was_interrupted:
             notes = ["It was interrupted, so not every variant has been tuned and scored."]
         if leaders:

@@ -1,5 +1,6 @@
 """What a run's own curves show: still falling, stuck, moving up and down, or overfitting."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,56 @@ def course_of(curves: np.ndarray, counts: np.ndarray) -> Course:
         wiggle=wiggle,
         wanders=net <= travel / 2,
     )
+
+
+def of_the_score(
+    sweep: SweepRecord, lanes: np.ndarray, measure: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """`measure(curves, ends)` of the merit of runs that return their budget's last step, or 0."""
+
+    def read(part: Part, rows: np.ndarray) -> np.ndarray:
+        outcome, (column, sign) = part.outcome, (sweep.ranking.column, sweep.ranking.sign)
+        evaluated = part.evaluated(outcome.evaluations[rows])
+        has_evaluations = sweep.select in evaluated and len(part.evaluation_steps) > 0
+        curves = (
+            evaluated[sweep.select] if has_evaluations else part.training_means(sweep.select)[rows]
+        )
+        is_whole = outcome.best_steps[rows] == part.history_steps[-1]
+        with np.errstate(all="ignore"):
+            found = measure(sign * curves, sign * outcome.scores[rows, column])
+        return np.where(is_whole & np.isfinite(found), found, 0)
+
+    return sweep.gathered(lanes, read)
+
+
+def _second_halves(curves: np.ndarray) -> np.ndarray:
+    """Of those that swing to their end; NaN for the others."""
+    if curves.shape[-1] < 16:
+        return np.full((len(curves), 1), np.nan)
+    eighths = np.array_split(curves, 8, axis=1)
+    # If a swing dies away, its peaks fall. Bursts may do so by chance, but not for as long.
+    rises = np.diff([part.max(axis=1) for part in eighths], axis=0) > 0
+    wanders = course_of(curves, np.full(len(curves), curves.shape[-1])).wanders
+    swings = rises[4:].any(axis=0) | (rises[2:].any(axis=0) & wanders)
+    return np.where(swings[:, None], np.hstack(eighths[4:]), np.nan)
+
+
+def luck(sweep: SweepRecord, lanes: np.ndarray) -> np.ndarray:
+    """How much better than its usual level a run that swings to its end may have stopped.
+
+    Where seeds change nothing, only this tells a chaotic rate from a good one.
+    """
+
+    def in_training(part: Part, rows: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            spread = _second_halves(part.mean_losses(part.outcome.losses[rows])).std(axis=1)
+        is_whole = part.outcome.best_steps[rows] == part.history_steps[-1]
+        return np.where(is_whole & np.isfinite(spread), spread, 0)
+
+    found = of_the_score(sweep, lanes, lambda x, ends: _second_halves(x).mean(axis=1) - ends)
+    if sweep.select == "validation_loss":  # a few easy rows can hide the swings
+        found = np.maximum(found, sweep.gathered(lanes, in_training))
+    return np.maximum(found, 0)
 
 
 class Curves:
@@ -143,6 +194,11 @@ class Curves:
         words[_most(swings & course.wanders & ~falls) & (is_above | self.is_noiseless)] = (
             "oscillating"
         )
+        if self.held_out is not None:
+            is_closer = (loss < loss[best]) & (self.scores[..., 1] > self.scores[best, :, 1])
+            words[(words == "too high") & _most(is_closer & (loss < self.scores[..., 1]))] = (
+                "overfits"
+            )
         words[self.overfits(best)] = "overfits"
         return words
 

@@ -56,8 +56,9 @@ def plot_comparison(
         for name, sweep in zip(variants, sweeps, strict=True):
             won = finals[name].learning_rates[0] if name in finals else None
             draw_line(ax, sweep, along_rates(sweep), shown, named(name), marks=False, star=won)
-        if any(sweep.grid for sweep in sweeps):
-            ax.set_title("each at its winning settings", fontsize="medium")
+        where = ["each at its winning settings"] * any(sweep.grid for sweep in sweeps)
+        where += ["on the seeds of tuning"] * any(sweep.is_random for sweep in sweeps)
+        ax.set_title(", ".join(where), fontsize="medium")
         frame_scores(ax, sweeps[0], shown)
 
     return draw({"scores": scores, "curves": curves, "rates": rates}, kind, ax)

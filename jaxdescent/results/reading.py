@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxdescent.core.state import BROKEN, Status
-from jaxdescent.results.curves import Curves
+from jaxdescent.results.curves import Curves, luck
 from jaxdescent.results.noise import half_width, negligible, rounding, steadiest
 from jaxdescent.results.runs import SweepRecord
 from jaxdescent.results.tables import digits_to_show
@@ -38,7 +38,9 @@ class Reading:
         self.gain = self.start - self.means[self.best]
         self.slack = negligible(self.means[self.best], self.gain, self.dtype)
         self.digits = digits_to_show(self.means[self.best], self.gain)
-        self.is_dip = False
+        self.is_dip, self.luck = False, np.zeros(len(self.rates))
+        if not sweep.is_random:
+            self.luck = luck(sweep, sweep.along_rates(sweep.lanes)).mean(axis=1)
         # What is left of the loss once `tol` is met says nothing of a rate; its steps do.
         self.converged = (self.curves.status == Status.CONVERGED).all(axis=1)
         self.converged &= self.means <= self.means[self.best] + max(self.gain, 0) / 1000
@@ -47,13 +49,17 @@ class Reading:
             steps = np.where(self.converged, self.curves.steps.mean(axis=1), np.inf)
             self.best = int(np.argmin(steps))
         elif along_rates and not self.confirmed and self.made_progress:
-            steady = steadiest(self.rates, self.means, self.best, self.slack)
+            usual = self.means + self.luck
+            steady = int(np.argmin(usual))
+            is_luck = usual[self.best] > usual[steady] + self.slack and usual[steady] < self.start
+            steady = steadiest(self.rates, usual, steady if is_luck else self.best, self.slack)
             lead = self.merit[steady] - self.merit[self.best]
             # A dip that seed after seed bears out is no luck.
             is_real = sweep.is_random and len(lead) > 2 and lead.mean() > half_width(lead) > 0
             self.best = self.best if is_real else steady
             self.slack = negligible(self.means[self.best], self.gain, self.dtype)
             self.is_dip = self.best != self.lowest
+        self.lucky = int(np.argmin(self.means))  # which `tune` may have passed over
         self.samples = self.confirmed.get(self.best, self.merit[self.best])
         # The best's own spread: pooling would let an erratic rate pass just for being erratic.
         self.noise = float(half_width(self.samples)) if len(self.samples) > 1 else 0.0
@@ -61,7 +67,7 @@ class Reading:
     def _confirmed(self) -> dict[int, np.ndarray]:
         """The merit on all seeds of each rate that `tune` confirmed."""
         sweep, confirmation = self.sweep, self.sweep.confirmation
-        if confirmation is None:
+        if confirmation is None or not len(confirmation.seeds):
             return {}
         numbers = sweep.along_rates(sweep.lanes[..., 0] // sweep.shape[-1])
         others = dict(zip(confirmation.settings.tolist(), confirmation.merit, strict=True))
@@ -82,7 +88,8 @@ class Reading:
     def within(self, slack: float) -> np.ndarray:
         """Whether each rate does as well as the best, to seed noise and this much more."""
         with np.errstate(invalid="ignore"):
-            return self.means <= self.means[self.best] + self.noise + slack
+            usual = self.means + self.luck
+            return usual <= usual[self.best] + self.noise + slack
 
     def around_best(self, chosen: np.ndarray) -> slice:
         return next(part for _, part in stretches(chosen) if part.start <= self.best < part.stop)

@@ -104,6 +104,7 @@ class Sweep(SweepRecord, Tabular):
             lowest = order.tolist().index(self.best_index[0])
             advised = self.learning_rates[order].tolist().index(verdict.best_rate)
             marks = {lowest: "lone dip" if "lone_dip" in verdict.flags else "", advised: "best"}
+            marks.setdefault(int(np.argmin(self.along_rates(self.means))), "")
         status = self.along_rates(self.codes)
         places = np.flatnonzero(~(status == Status.PRUNED).any(axis=1))
         places = places if len(places) else np.arange(len(self))

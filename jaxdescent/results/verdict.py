@@ -76,7 +76,8 @@ def _of_the_settings(reading: Reading, found: dict[str, Influence]) -> Iterator[
     if sweep.test_loss is not None and reading.made_progress:
         scores = {"loss": sweep.test_loss, **sweep.test_metrics}
         means = (f"{n} {sweep.along_rates(x)[reading.best].mean():.4g}" for n, x in scores.items())
-        yield f"On held-out test rows, which chose nothing: {', '.join(means)}."
+        whose = ", in the mean over the folds' models" * bool(sweep.folds)
+        yield f"On held-out test rows, which chose nothing{whose}: {', '.join(means)}."
 
 
 def _cannot_rank(name: str) -> str:
@@ -120,7 +121,10 @@ def _headline(reading: Reading) -> list[str]:
     start, peak = reading.curves.starts[best, :, 0].mean(), reading.curves.highest(best)
     if peak > 1e3 * max(abs(start), 1):
         lines += [f"On the way its loss rose to {peak:.2g}, so it is close to diverging."]
-    if reading.is_dip:
+    if reading.luck[lucky := reading.lucky] and reading.means[lucky] < reading.means[best]:
+        end = f"{rates[lucky]:.3g} reached {sign * reading.means[lucky]:.4g}"
+        lines += [f"{end}, but by luck: its run swings up and down to the end."]
+    elif reading.is_dip:
         lines += [
             f"{rates[reading.lowest]:.3g} reached {sign * reading.means[reading.lowest]:.4g}, but "
             "is a lone dip: the rates beside it do worse."

@@ -79,7 +79,7 @@ class Ledger:
             errors=np.zeros((lanes, ERROR_BYTES * job.calls_back), np.uint8),
             path=[
                 np.repeat(start[:, None], slots + 1, axis=1)
-                for start in (job.start_of(everyone).params if job.record_params else [])
+                for start in (job.feasible_start_of(everyone).params if job.record_params else [])
             ],
             kept=job.start_of(everyone if keep_all else everyone[:0])[:2],
             kept_lanes=everyone if keep_all else everyone[:0],

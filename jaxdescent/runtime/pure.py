@@ -70,7 +70,9 @@ def run_pure(job: Job) -> tuple[Outcome, Lane]:
 
     status, scores, _ = take(finish(jnp, among, at, take(stopped, None), *job.ending), 0)
     evaluations = jnp.stack(log.scores, -1) if log.scores else jnp.zeros((0, job.score_counts[1]))
-    path = [jnp.concatenate([s[None], p]) for s, p in zip(start.params, log.params, strict=False)]
+    path = [
+        jnp.concatenate([s[None], p]) for s, p in zip(feasible.params, log.params, strict=False)
+    ]
     best_step = timeline.best_step(jnp, lane.status, lane.steps, lane.waits)
     course = start_scores, sums[:, 0], evaluations, sums[:, 1:], best_step, None, path
     return Outcome(status, lane.steps, scores, *course, lane.kept, None), lane

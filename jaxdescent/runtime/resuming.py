@@ -18,6 +18,7 @@ from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.runtime.recheck import changed_values
 from jaxdescent.trace.job import Job, Outcome
+from jaxdescent.trace.loaders import OTHER_ORDER
 from jaxdescent.trace.tally import Used
 
 _BUDGET = "epochs or steps"
@@ -140,10 +141,14 @@ def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> boo
     loader.is_resumed, used = True, Used(*call["used"])
     ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
     ledger.call["first_batch"] = call["first_batch"]
-    if not ledger.is_replay:  # new runs would see another order than those they are ranked with
-        return not adds_runs and loader.has_rows(used, call["first_batch"])
     waiting = ~progress.done
     waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False
+    if not ledger.is_replay:
+        loader.is_reshuffled = True
+        loader.furthest = max(loader.furthest, int(progress.outcome.steps.max()))
+        if (has_rows := loader.has_rows(used)) and adds_runs:
+            raise ValueError(OTHER_ORDER)
+        return has_rows
     start = 0 if adds_runs or waiting.any() else progress.paused.steps.min(initial=call["steps"])
     return loader.replays(used, int(start), job.timeline.steps)
 

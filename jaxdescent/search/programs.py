@@ -90,8 +90,7 @@ class Programs:
             count if self.is_per_rate else math.prod(len(trials.values[n]) for n in self.fixed)
         )
         self.unranked = tuple(self._read_by_the_score())
-        if config.counts_steps:
-            self._refuse_a_moving_score()
+        self.refuse_a_moving_score(bool(config.varied - {"schedule"}))
 
     @property
     def first(self) -> Job:
@@ -236,12 +235,14 @@ class Programs:
                     )
                 yield name
 
-    def _refuse_a_moving_score(self) -> None:
+    def refuse_a_moving_score(self, budgets_differ: bool) -> None:
         config, job = self.study.config, self.first
+        if not config.counts_steps:
+            return
         compares, fix = "", "anneal only `if training`"
         if config.tol is not None:
             compares = "tol could be met on the way to the final loss"
-        elif not config.select and (config.patience or config.varied - {"schedule"}):
+        elif not config.select and (config.patience or budgets_differ):
             who = "patience or restore_best" if config.patience else "the ranking"
             compares = f"{who} would compare it across steps"
             fix += (

@@ -7,8 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+from jaxdescent.results.curves import luck, of_the_score
 from jaxdescent.results.interrupted import Interrupted
-from jaxdescent.results.noise import Confirmation, spikes
+from jaxdescent.results.noise import Confirmation, negligible, spikes
 from jaxdescent.results.record import Part
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.search.programs import Programs
@@ -51,18 +52,10 @@ def _by_rising_rate(sweep: Sweep) -> Sweep:
 
 
 def _unrest(sweep: Sweep) -> np.ndarray:
-    """For each setting, how far the curve of its score jumped about."""
-
-    def read(part: Part, rows: np.ndarray) -> np.ndarray:
-        evaluated = part.evaluated(part.outcome.evaluations[rows])
-        has_evaluations = sweep.select in evaluated and len(part.evaluation_steps) > 0
-        curves = (
-            evaluated[sweep.select] if has_evaluations else part.training_means(sweep.select)[rows]
-        )
-        is_whole = part.outcome.steps[rows] == part.history_steps[-1]
-        return spikes(sweep.ranking.sign * curves) * is_whole
-
-    return sweep.gathered(sweep.lanes, read).mean(axis=-1).ravel()
+    """For each setting, what it pays for how the curve of its score jumped about."""
+    if not sweep.is_random:
+        return luck(sweep, sweep.lanes).mean(axis=-1).ravel()
+    return of_the_score(sweep, sweep.lanes, lambda curves, _: spikes(curves)).mean(axis=-1).ravel()
 
 
 class Rounds:
@@ -93,7 +86,7 @@ class Rounds:
             raise
         self._add(new)
         # With patience a run returns its best params, wherever its curve went afterwards.
-        counts = self.can_confirm and not self.config.patience
+        counts = (self.can_confirm or not self.tried.is_random) and not self.config.patience
         self.unrest = np.append(self.unrest, _unrest(new) if counts else np.zeros(new.means.size))
 
     @property
@@ -150,7 +143,7 @@ class Rounds:
         return self.tried if self.tried.trials else _by_rising_rate(self.tried)
 
     def result(self, winner: int | None) -> Sweep:
-        """Without a `winner` among the finalists, the lowest mean wins."""
+        """Without a `winner` among the finalists, the lowest mean wins, unless that is luck."""
         if winner in self.others and winner is not None:
             seeds, merit = (
                 self._on_other_seeds.study.config.seeds,
@@ -158,4 +151,12 @@ class Rounds:
             )
             confirmation = Confirmation(np.array(list(self.others)), seeds, merit, winner)
             self.tried = dataclasses.replace(self.tried, confirmation=confirmation)
+        elif not self.tried.is_random and self.tried.best_index is not None:
+            guide = self.tried.means.ravel() + self.unrest
+            lowest, steady = self.tried.best_lane // self.tried.shape[-1], int(np.argmin(guide))
+            slack = negligible(guide[steady], self.gain(steady), self.tried.final_scores.dtype)
+            if guide[lowest] > guide[steady] + slack and self.gain(steady) > 0:
+                none = self.config.seeds[:0], np.zeros((1, 0))
+                choice = Confirmation(np.array([steady]), *none, steady)
+                self.tried = dataclasses.replace(self.tried, confirmation=choice)
         return holding_its_best(self.programs, self.so_far(), self._name)

@@ -65,6 +65,9 @@ def prepare_variants(
                 unread[error.name] = error
                 left_out.add(error.name)
         used |= values.keys() - left_out
+    budgets = {rounds.programs.first.timeline.steps for rounds, _ in searches.values()}
+    for rounds, _ in searches.values():
+        rounds.programs.refuse_a_moving_score(len(budgets) > 1)
     for setting in unread.keys() - used:
         raise unread[setting]
     return searches

@@ -1,5 +1,6 @@
 """What follows the optimizer's update in a step: a projection, and an average of the weights."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import optax
 from jaxdescent.core.layout import path_names
 from jaxdescent.core.state import Leaves, Point
 from jaxdescent.core.traced import Traced, trace, trace_each
+from jaxdescent.trace.coupling import scales_each_param
 from jaxdescent.trace.frameworks import unpack
 from jaxdescent.trace.objective import Objective
 from jaxdescent.trace.optimizers import Parts
@@ -64,6 +66,19 @@ def projected(objective: Objective, point: Point) -> Leaves:
                 "keep each shape"
             )
     return [new.astype(old.dtype) for new, old in zip(trained, point.params, strict=True)]
+
+
+def warn_if_unsuited(optimizer: Parts, ties_params: bool, point: Point) -> None:
+    """One that the caller names runs as it would in optax."""
+    _, update, _, calls_loss, _ = optimizer
+    if calls_loss or (ties_params and scales_each_param(update, point.params)):
+        why = "ties params to one another, and optimizer scales each on its own"
+        why = "is hidden from optimizer's search along a line" if calls_loss else why
+        warnings.warn(
+            f"projection {why}, so the run may come to rest beside the constrained minimum. Leave "
+            "optimizer out, or use sgd or momentum",
+            stacklevel=2,
+        )
 
 
 def _running_mean() -> optax.GradientTransformation:

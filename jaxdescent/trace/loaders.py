@@ -17,12 +17,16 @@ from jaxdescent.core.state import Leaves
 from jaxdescent.trace import tape
 from jaxdescent.trace.batches import BatchReader, copied, nbytes
 from jaxdescent.trace.data import is_typed_out
-from jaxdescent.trace.tally import Tally, Used, is_shuffle_of, row_digests, tallied
+from jaxdescent.trace.tally import KNOWN_ROWS, Tally, Used, is_shuffle_of, row_digests, tallied
 
 AHEAD_BYTES = 2**25  # of a first pass that is read only to count it
 PEEKED = 512  # batches, at most, in which a short one is looked for before compiling
 SEARCHED = 10_000  # batches of a loader with no length, in which known rows are looked for
 UNKNOWN_EPOCH = 100  # steps that stand for an epoch where its length is not known
+OTHER_ORDER = (
+    "data is shuffled anew, so the runs that are left would get other batches than those that they "
+    "are ranked with; give the loader the same seed for its order in every call"
+)
 _AFRESH = "pass a loader, or a function that returns a fresh iterator"
 
 
@@ -121,7 +125,9 @@ class Loader:
                 _remember(source, self._place)
         self.first, self.example = self._place.read.first, self._place.read.example
         self._has_begun, self._short = False, 0
+        self.is_reshuffled = False  # whether its order differs from that of an earlier call
         self.is_resumed = False  # whether some runs have had batches in an earlier call
+        self.furthest = 0  # the step that any of those runs has reached
         self.is_shared = False  # whether later runs need the batches that the first ones get
         self._tape: tape.Tape | None = None
         # The batches that follow a check of earlier work, and the step at which they begin.
@@ -174,14 +180,13 @@ class Loader:
         for number, batch in enumerate(_one_pass(self._source, "data"), 1):
             yield self._place.read(batch, number)
 
-    def has_rows(self, used: Used, of_first_batch: list[int]) -> bool:
+    def has_rows(self, used: Used) -> bool:
         """Whether it is the data that earlier runs `used`, shuffled anew."""
+        if used == self.used:
+            return True
         self.used, most = max(self.used, used), self.length or max(SEARCHED, used.batches + 1)
         return not self.is_one_shot and is_shuffle_of(
-            used,
-            of_first_batch,
-            self.first.leaves,
-            lambda: itertools.islice(self._another_pass(), most),
+            used, self.first.leaves, lambda: itertools.islice(self._another_pass(), most)
         )
 
     def replays(self, used: Used, start: int, steps: int) -> bool:
@@ -201,7 +206,7 @@ class Loader:
             tape.refuse_if_no_room(count * nbytes(self.first.leaves))
             batches = tape.Tape(iter(batches), count + used.is_whole)
         rest = iter(batches)
-        is_same = tallied(self.first.leaves, map(passed, range(count))) == (count, used.digest)
+        is_same = tallied(self.first.leaves, map(passed, range(count))).digest == used.digest
         if is_same and used.is_whole:
             rest = itertools.chain([next(rest)], rest)
             is_same = self._place.tally.has_ended and self._place.tally.count == count
@@ -231,7 +236,9 @@ class Loader:
         length, first = self.length or 0, 0
         tally = self._place.tally
         if not given or tally.fetched < given:
-            tally = self._place.tally = Tally(self.first.leaves)
+            tally = self._place.tally = Tally(
+                self.first.leaves, KNOWN_ROWS * (not self.is_one_shot)
+            )
         while True:
             before = given
             for given, batch in enumerate(self._next_pass(before), before + 1):
@@ -270,8 +277,8 @@ class Loader:
             place.unused.popleft()
         place.step = max(place.step, step)
         (tally := place.tally).count_to(step)
-        used = Used(tally.count, tally.has_ended and step > tally.count, tally.digest)
-        self.used = used if used[:2] > self.used[:2] else self.used
+        if (tally.count, tally.has_ended and step > tally.count) > self.used[:2]:
+            self.used = tally.used(step)
 
     def batches(self, starts: set[int], steps: int, is_replay: bool) -> Iterator[Leaves]:
         """For runs that stand at these steps. Only a replay goes through earlier epochs again."""
@@ -284,6 +291,8 @@ class Loader:
                 "data is an iterator, which can be read only once, and the runs that come next "
                 f"need its batches again; {_AFRESH}"
             )
+        if self.is_shared and self.is_reshuffled and start < self.furthest:
+            raise ValueError(OTHER_ORDER)
         if self._goes_on and self.is_resumed and starts != {self._place.step}:
             raise ValueError(
                 "data is an iterator that does not stand at step "

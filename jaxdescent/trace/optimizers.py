@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import inspect
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxdescent.core.alike import compute_alike
@@ -22,16 +22,11 @@ from jaxdescent.methods.rules import RULES, Optimizer, adam, adamw
 from jaxdescent.trace.bundling import bundled, is_worth_bundling, unbundled_slots
 from jaxdescent.trace.cache import cached
 from jaxdescent.trace.checks import non_negative, one_of
-from jaxdescent.trace.coupling import FREE, tied_groups
 from jaxdescent.trace.objective import NeedsLossError, Objective
 from jaxdescent.trace.signatures import keywords
 
 # These close over nothing and never call the loss, so tracing them again would show nothing new.
 _UNCHANGING = [*RULES.values(), *(getattr(optax, name, None) for name in RULES)]
-_RESTS_BESIDE = (
-    "projection ties params to one another, and {} scales each on its own, so it may come to rest "
-    "beside the constrained minimum. Leave optimizer out, or use sgd or momentum"
-)
 
 
 class NeedsNumberError(TypeError):
@@ -52,7 +47,6 @@ class Factory:
     has_own_rate: bool = False  # it is given none, and lanes scale the updates
     may_bundle: bool = True  # a checkpoint of format version 1 has a state for each leaf
     is_default: bool = False  # the caller named none, so it may be fitted to a projection
-    groups: tuple[int, ...] = ()  # see `tied_groups`; each group shares one scale
 
     @property
     def is_built(self) -> bool:
@@ -74,18 +68,14 @@ class Factory:
         """Whether it is known to treat every element of every leaf alike, and on its own."""
         fixed = getattr(self.source, "keywords", {})
         is_known = _unwrapped(self.source) in _UNCHANGING and not getattr(self.source, "args", ())
-        is_known = is_known and not self.groups and "shared_scale" not in {*self.axes, *fixed}
+        is_known = is_known and "shared_scale" not in {*self.axes, *fixed}
         numbers = all(isinstance(x, int | float) for x in fixed.values())
         return self.may_bundle and is_known and numbers
 
-    def under(self, project: Traced) -> "Factory":
-        """Steps that are scaled param by param come to rest beside a coupled set's minimum."""
-        if set(groups := tied_groups(project)) <= {FREE}:
-            return self
-        if self.is_default:
-            return dataclasses.replace(self, groups=groups)
-        if self.source in _UNCHANGING and name_of(self.source) not in ("sgd", "momentum"):
-            warnings.warn(_RESTS_BESIDE.format(name_of(self.source)), stacklevel=2)
+    def under(self, groups: list[np.ndarray] | None) -> "Factory":
+        """Steps that are scaled param by param come to rest beside a tied set's minimum."""
+        if self.is_default and groups:
+            return dataclasses.replace(self, source=functools.partial(adam, shared_scale=groups))
         return self
 
     def at(self, number: float) -> "Factory":
@@ -109,12 +99,7 @@ class Factory:
             return optax.chain(self.source, optax.scale(rate))
         named = {name: values[name] for name in self.axes}
         given = rate if self.number is None else self.number
-        if self.groups:
-            optimizer = optax.partition(
-                {n: self.source(given, **named, shared_scale=n != FREE) for n in self.groups},
-                lambda params: jax.tree.structure(params).unflatten(self.groups),
-            )
-        elif self.has_own_rate:
+        if self.has_own_rate:
             optimizer = self.source(**named)
         elif "learning_rate" in keywords(self.source, 0):
             optimizer = self.source(learning_rate=given, **named)

@@ -13,9 +13,10 @@ from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Point
 from jaxdescent.core.timeline import Batching
 from jaxdescent.core.traced import Traced, trace, trace_each
-from jaxdescent.trace.after_update import extended, projected
+from jaxdescent.trace.after_update import extended, projected, warn_if_unsuited
 from jaxdescent.trace.checks import one_of
 from jaxdescent.trace.config import RECENT_LOSS, Config
+from jaxdescent.trace.coupling import tied_groups
 from jaxdescent.trace.footprint import EVALUATION_BYTES, GRADIENT_BYTES, choose_blocks, streams
 from jaxdescent.trace.objective import Objective
 from jaxdescent.trace.optimizers import Factory, trace_optimizer
@@ -110,9 +111,12 @@ def trace_program(
     project = (
         trace(functools.partial(projected, objective), point) if objective.projection else None
     )
-    shapes, factory = (point, factor, loss_inputs), factory.under(project) if project else factory
+    shapes, groups = (point, factor, loss_inputs), tied_groups(project) if project else None
+    parts = trace_optimizer(factory.under(groups), objective, *shapes)
+    if project and not factory.is_default:
+        warn_if_unsuited(parts, bool(groups), point)
     init, update, to_evaluate, calls_loss, opt_state = extended(
-        trace_optimizer(factory, objective, *shapes), project, config.average, *shapes
+        parts, project, config.average, *shapes
     )
     gradient_blocks = tol_blocks = None
     if not batching.size and calls_loss:

@@ -1,5 +1,6 @@
 """Digests of a loader's rows, by which earlier work knows its data again."""
 
+import base64
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,8 @@ import xxhash
 from jaxdescent.core.state import Leaves
 
 _PIECE_BYTES = 2**18  # hashed at once
-MOST_PASSES = 8  # in which known rows are looked for
+KNOWN_ROWS = 2**14  # by which a loader is known whose passes hold different rows
+MOST_PASSES = 24  # in which those are looked for
 
 
 class Used(NamedTuple):
@@ -20,6 +22,7 @@ class Used(NamedTuple):
     batches: int = 0
     is_whole: bool = False  # they went on into a second pass
     digest: int = 0
+    rows: str = ""  # `Tally.known_rows` as base 64
 
 
 def row_digests(batch: Leaves) -> list[int]:
@@ -38,7 +41,8 @@ class Tally:
     Batches that were fetched ahead wait until they are counted, and are then hashed together.
     """
 
-    def __init__(self, first: Leaves):
+    def __init__(self, first: Leaves, most_rows: int = 0):
+        self._most_rows, self._new_rows = most_rows, [np.zeros(0, np.uint32)]
         self._dtypes = [leaf.dtype for leaf in first]
         self._widths = [leaf[0].nbytes for leaf in first]
         self._at_once = max(1, _PIECE_BYTES // (1 + len(first[0]) * sum(self._widths)))
@@ -64,39 +68,46 @@ class Tally:
                     rows = rows + words @ _weights(leaf, words.shape[1])
             # Without this mixing, rows could trade their parts unnoticed.
             rows = (rows ^ rows >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
-            self.digest = (self.digest + int((rows ^ rows >> np.uint64(29)).sum())) % 2**64
-            self.count += more
+            rows ^= rows >> np.uint64(29)
+            self.count, self.digest = self.count + more, (self.digest + int(rows.sum())) % 2**64
+            if self._most_rows:
+                self._new_rows.append(rows.astype(np.uint32))
+                if sum(map(len, self._new_rows)) > 4 * self._most_rows:
+                    self.known_rows()
+
+    def known_rows(self) -> np.ndarray:
+        """The lowest of the rows' digests, which are a fair sample of them."""
+        self._new_rows = [np.unique(np.concatenate(self._new_rows))[: self._most_rows]]
+        return self._new_rows[0]
+
+    def used(self, step: int) -> Used:
+        rows = base64.b64encode(self.known_rows().astype("<u4").tobytes()).decode()
+        return Used(self.count, self.has_ended and step > self.count, self.digest, rows)
 
 
-def tallied(first: Leaves, batches: Iterable[Leaves]) -> tuple[int, int]:
-    """The count and the digest of all these."""
-    tally = Tally(first)
+def tallied(first: Leaves, batches: Iterable[Leaves], most_rows: int = 0) -> Tally:
+    tally = Tally(first, most_rows)
     for number, batch in enumerate(batches, 1):
         tally.add(batch)
         if number % 16 == 0:
             tally.count_to(number)
     tally.count_to(tally.fetched)
-    return tally.count, tally.digest
+    return tally
 
 
-def is_shuffle_of(
-    used: Used, known_rows: list[int], first: Leaves, new_pass: Callable[[], Iterator[Leaves]]
-) -> bool:
-    """Whether passes hold what was `used`. If that was only a part, `known_rows` stand for it."""
-    missing, tallies = set(known_rows), []
-
-    def ticking_off(batch: Leaves) -> Leaves:
-        missing.difference_update(row_digests(batch) if missing else ())
-        return batch
-
+def is_shuffle_of(used: Used, first: Leaves, new_pass: Callable[[], Iterator[Leaves]]) -> bool:
+    """Whether passes hold what was `used`. One may drop some rows, or draw with replacement."""
+    missing, digests = np.frombuffer(base64.b64decode(used.rows), "<u4"), []
     for number in range(MOST_PASSES):
-        tallies.append(tallied(first, map(ticking_off, new_pass())))
-        if tallies[-1] == (used.batches, used.digest):
+        tally = tallied(first, new_pass(), 2**31)
+        if (tally.count, tally.digest) == (used.batches, used.digest):
             return True
-        if used.is_whole and tallies[-1][0] != used.batches:
+        if tally.count < used.batches or (used.is_whole and tally.count > used.batches):
             return False
-        if number and tallies[0] == tallies[1]:  # every pass has the same rows
-            return used.batches < tallies[0][0] and not missing
-        if number and not missing:  # a pass drops some, or draws with replacement
-            return True
-    return len(missing) <= len(known_rows) // 10
+        before, missing = len(missing), np.setdiff1d(missing, tally.known_rows())
+        digests.append(tally.digest)
+        if number and digests[0] == digests[1]:  # every pass has the same rows
+            return tally.count > used.batches and not len(missing)
+        if number and (not len(missing) or before == len(missing) > 64):
+            break
+    return not len(missing)

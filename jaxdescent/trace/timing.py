@@ -34,8 +34,10 @@ def read_batching(rows: int, config: Config) -> Batching:
 
 
 def steps_test_tol(batching: Batching, config: Config) -> bool:
-    """In batch descent a step has the whole gradient anyway, though not that at an average."""
-    return config.tol is not None and not batching.size and config.average is None
+    """In batch descent a step has the whole gradient anyway, though not that at an average, nor
+    that of an annealed loss in evaluation."""
+    is_another = config.average is not None or config.counts_steps
+    return config.tol is not None and not batching.size and not is_another
 
 
 def _multiple(least: int, of: int | None) -> int:
