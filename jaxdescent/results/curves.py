@@ -102,7 +102,12 @@ def luck(sweep: SweepRecord, lanes: np.ndarray) -> np.ndarray:
     found = of_the_score(sweep, lanes, lambda x, ends: _second_halves(x).mean(axis=1) - ends)
     if sweep.select == "validation_loss":  # a few easy rows can hide the swings
         found = np.maximum(found, sweep.gathered(lanes, in_training))
-    return np.maximum(found, 0)
+    start, end = (
+        scores[..., sweep.ranking.column].ravel()[lanes]
+        for scores in (sweep.start_scores, sweep.final_scores)
+    )
+    with np.errstate(invalid="ignore"):  # a ripple changes no choice
+        return np.where(found > np.fmin(np.abs(end), np.abs(start - end)) / 20, found, 0)
 
 
 class Curves:

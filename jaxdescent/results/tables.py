@@ -31,7 +31,7 @@ def in_full(value: Any) -> str:
 
 def digits_to_show(value: float, difference: float) -> int:
     """Four, or more if a value is large beside the differences that matter."""
-    if not (difference > 0 and value and np.isfinite(value / difference)):
+    if not (0 < difference < np.inf and value and np.isfinite(value / difference)):
         return 4
     return int(np.clip(3 + np.ceil(np.log10(abs(value) / difference)), 4, 9))
 
