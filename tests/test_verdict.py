@@ -384,3 +384,11 @@ def test_batch_descent_is_not_sent_to_a_chaotic_rate_that_ended_well(split, tmp_
     for run in tuned.best, jd.load(tmp_path / "file").recommended, swept.recommended:
         assert run.loss < 0.1 and np.ptp(run.history.loss[-20:]) < 0.02
     assert "but by luck" in str(swept.verdict)
+
+
+def test_a_late_fall_that_has_since_stopped_is_no_short_budget():
+    def flags(begins):
+        call = {"optimizer": "sgd", "steps": 200, "schedule": lambda s: 1.0 * (s > begins)}
+        return jd.sweep(lambda w: 1 + q(w), 3.0, learning_rates=[0.2], **call).verdict.flags
+
+    assert "short_budget" not in flags(150) and "short_budget" in flags(194)

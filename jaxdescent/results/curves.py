@@ -256,6 +256,9 @@ class Curves:
         gain = self.starts[place, :, int(has_evaluations)].mean() - after
         # A loss may be offset by any constant, so the fall also counts against all that it gained.
         scale = min(abs(before), gain) if gain > 0 else abs(before)
+        tail = late[min(-2, -int((times >= 0.9).sum())) :]
+        if np.ptp(tail) < min(abs(after), scale) / 100:  # it fell, and has since all but stopped
+            return 0
         return float((before - after) / scale) if before - after > least and scale > 0 else 0
 
 
