@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Without bytecode on disk, each process that a test starts would compile JAX from source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint gpu-check h100
 
