@@ -36,7 +36,8 @@ def steps_for(seconds, call_of):
     steps = 512
     while (took := timing.alternate([call_of(steps)], 3)[0]) < 0.25:
         steps *= 4
-    return int(steps * seconds / took)
+    steps = int(steps * seconds / took)  # a longer job may go to the other engine, so time it again
+    return int(steps * seconds / timing.alternate([call_of(steps)], 3)[0])
 
 
 def clipped(params):
