@@ -72,10 +72,10 @@ def test_other_steps_are_refused_whatever_the_version_of_jax(change, tmp_path, m
         CALLS["fit"](checkpoint=folder)
 
 
-def as_of_another_jax(run):
+def as_of_another_jax(run, *parts):
     call = run.progress[0].call
     call["jax"] = "0.1"
-    call["identity"][1] = dict.fromkeys(call["identity"][1], "traced otherwise")
+    call["identity"][1] |= dict.fromkeys(parts or call["identity"][1], "traced otherwise")
     return run
 
 
@@ -110,7 +110,7 @@ def test_a_result_of_another_jax_goes_on_if_it_begins_alike():
     def run(steps, power=2, **more):
         return jd.minimize(lambda w: abs(w) ** power, 1.0, learning_rate=0.1, steps=steps, **more)
 
-    first = as_of_another_jax(run(4))
+    first = as_of_another_jax(run(4), "loss")
     assert run(8, resume=first).params == run(8).params
-    with pytest.raises(ValueError, match=r"different loss.*; jax version \(0.1\)"):
+    with pytest.raises(ValueError, match=r"different loss; jax version \(0.1\)"):
         run(8, power=3, resume=first)
