@@ -6,13 +6,15 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdescent as jd
 from jaxdescent.runtime import feed
-from jaxdescent.trace import loaders, tape
+from jaxdescent.trace import loaders, tally, tape
 from tests.common import batches_of, cpu_only, distance, library, line_loss, optax_path, regression
 
 PARAMS, DATA = regression()
@@ -181,6 +183,66 @@ def test_a_new_shuffle_may_drop_rows_but_not_change_one(dropped):
     for row in np.random.default_rng(0).permutation(22)[-3:]:  # of the first pass
         with pytest.raises(ValueError, match="different data"):
             fit(loader(1, DATA[1] + (np.arange(22) == row)), epochs=3, resume=first)
+
+
+def dropping_last(seed, values, size):
+    rng = np.random.default_rng(seed)
+    return lambda: list(rng.permutation(values)[: len(values) // size * size].reshape(-1, size))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_every_row_that_was_used_must_be_found_again(seed, tmp_path):
+    def run(seed, values):
+        data = dropping_last(seed, values, 9000)
+        return jd.fit(distance, 0.0, data, epochs=12, checkpoint=tmp_path)
+
+    values = np.arange(50_000.0)
+    first, order = run(0, values), np.random.default_rng(0).permutation(50_000)
+    assert run(seed, values).params == first.params
+    for row in order[[100, 20_000, 44_999, -1]]:  # the first pass dropped the last of these
+        with pytest.raises(ValueError, match="different data"):
+            run(seed, values + 0.5 * (values == row))
+
+
+def test_a_loader_that_changes_only_in_a_later_epoch_is_other_data():
+    def loader(late):
+        passes = iter([EPOCH, EPOCH, late, EPOCH])
+        return lambda: next(passes)
+
+    changed = [(x, y + 1) for x, y in EPOCH]
+    first = fit(loader(changed), steps=9)
+    assert fit(loader(changed), steps=12, resume=first).steps == 12
+    with pytest.raises(ValueError, match="different data"):
+        fit(loader(EPOCH), steps=12, resume=first)
+
+
+@pytest.mark.parametrize(("size", "seed"), [(10, 0), (10, 1), (12, 0), (12, 1)])
+def test_past_the_rows_that_are_kept_only_an_exact_match_goes_on(size, seed, monkeypatch):
+    def run(seed, values, epochs, **more):
+        return jd.fit(distance, 0.0, dropping_last(seed, values, size), epochs=epochs, **more)
+
+    monkeypatch.setattr(tally, "MOST_ROWS", 16)
+    values = np.arange(40.0)
+    first = run(0, values, 2)
+    assert first.progress[0].rows is None
+    with pytest.raises(ValueError, match="different data"):
+        run(seed, values + 0.5 * (values == 7), 3, resume=first)
+    if (size, seed) == (12, 1):  # it drops other rows
+        with pytest.raises(ValueError, match="different data"):
+            run(seed, values, 3, resume=first)
+    else:
+        assert run(seed, values, 3, resume=first).steps == 3 * (40 // size)
+
+
+@given(st.lists(st.lists(st.integers(0, 40), max_size=12), max_size=12))
+def test_known_rows_are_a_set(pieces):
+    known, truth = tally.KnownRows(), set()
+    for piece in pieces:
+        rows = np.array(piece, np.uint64)
+        assert set(known.unknown(rows).tolist()) == set(piece) - truth
+        known.add(rows)
+        truth |= set(piece)
+    assert known.all().tolist() == sorted(truth)
 
 
 def test_new_runs_need_the_order_that_the_others_had():

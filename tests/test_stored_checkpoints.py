@@ -96,14 +96,38 @@ def test_another_jax_sees_a_schedule_that_differs_only_later(late):
         run(180, 250, resume=first)
 
 
-def test_another_jax_may_round_a_chaotic_run_in_another_way():
-    def run(scale, steps, **more):
-        call = {"optimizer": "sgd", "learning_rate": 0.95, "schedule": lambda s: 1.0}
-        return jd.minimize(lambda w: scale * (w**2 - 1) ** 2 / 2, 0.3, steps=steps, **call, **more)
+def in_a_double_well(scale, steps, rates, **more):
+    call = {"optimizer": "sgd", "schedule": lambda s: 1.0, "keep": "state", "steps": steps}
+    return jd.sweep(
+        lambda w: scale * (w**2 - 1) ** 2 / 2, 0.3, learning_rates=rates, **call, **more
+    )
 
-    first = as_of_another_jax(run(1.0, 200))
-    assert abs(run(1.0000002, 200).history.loss - first.history.loss).max() > 0.1
-    assert run(1.0000002, 210, resume=first).steps == 210
+
+def test_another_jax_may_round_a_chaotic_run_in_another_way_unless_it_is_the_best():
+    first = as_of_another_jax(in_a_double_well(1.0, 200, [0.1, 0.95]))
+    other = in_a_double_well(1.0000002, 200, [0.1, 0.95])
+    assert abs(other.history.loss - first.history.loss).max() > 0.1
+    assert in_a_double_well(1.0000002, 210, [0.1, 0.95], resume=first).steps.min() == 210
+    first = as_of_another_jax(in_a_double_well(1.0, 200, [0.95]))
+    with pytest.raises(ValueError, match=r"with jax==0.1 if it has not changed"):
+        in_a_double_well(1.0000002, 210, [0.95], resume=first)
+
+
+def test_another_jax_sees_a_schedule_that_differs_after_the_best_run_has_come_to_rest():
+    def sweep(at, **more):
+        call = {"optimizer": "sgd", "schedule": lambda s: 1 - 0.5 * (s > at), "steps": 200}
+        return jd.sweep(lambda w: (w - 3) ** 2, 0.0, learning_rates=[0.005, 0.5], **call, **more)
+
+    with pytest.raises(ValueError, match=r"different.*jax version"):
+        sweep(180, resume=as_of_another_jax(sweep(150)))
+
+
+def test_another_jax_goes_on_from_a_start_outside_the_constraint():
+    def run(steps, **more):
+        call = {"learning_rate": 0.1, "projection": optax.projections.projection_non_negative}
+        return jd.minimize(lambda w: (w - 3) ** 2, -1.0, steps=steps, **call, **more)
+
+    assert run(8, resume=as_of_another_jax(run(4))).params == run(8).params
 
 
 def test_a_result_of_another_jax_goes_on_if_it_begins_alike():

@@ -67,6 +67,7 @@ def read_progress(path: Path) -> Progress:
         arrays.get("wave", NONE_PAUSED.lanes),
         Paused(lanes, steps, archive.in_order("lane", arrays)),
         outcome,
+        rows=arrays.get("rows"),
     )
 
 
@@ -123,6 +124,7 @@ class Checkpoint:
         began, paused = time.monotonic(), progress.paused
         arrays = {name: getattr(progress, name) for name in ("seeds", "starts", "done", "wave")}
         arrays |= {"live": paused.lanes, "live_steps": paused.steps}
+        arrays |= {} if progress.rows is None else {"rows": progress.rows}
         arrays |= archive.numbered("lane", paused.state) | archive.numbered("hyper", progress.hyper)
         arrays |= archive.numbered("outcome", jax.tree.leaves(progress.outcome))
         archive.write(

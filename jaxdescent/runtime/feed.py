@@ -29,10 +29,10 @@ def blank_window(job: Job, capacity: int) -> Leaves:
 class Feed:
     """It never reads past the budget, so the rest of an iterator stays the caller's."""
 
-    def __init__(self, job: Job, capacity: int, starts: set[int], is_replay: bool, tail: int):
+    def __init__(self, job: Job, capacity: int, starts: set[int], tail: int):
         assert job.loader is not None
         self._job, self._capacity = job, capacity
-        self._batches = job.loader.batches(starts, job.timeline.steps, is_replay)
+        self._batches = job.loader.batches(starts, job.timeline.steps)
         self._held: Leaves | None = None  # a batch that must open the next window
         self._error: Exception | None = None
         self._gap: tuple[int, str] | None = None  # the step and array of the first NaN or infinity

@@ -23,10 +23,13 @@ class OtherCallError(ValueError):
     """The earlier work was done by a call that differs from this one in `different`."""
 
     def __init__(self, source: str, different: list[str], jax_version: str | None):
-        version = [f"jax version ({jax_version})"] * (jax_version not in (None, jax.__version__))
+        what, where = "; ".join(different), ""
+        if jax_version not in (None, jax.__version__):
+            what += f"; jax version ({jax_version})"
+            where = f", with jax=={jax_version} if it has not changed,"
         super().__init__(
-            f"{source} was made with different {'; '.join(different + version)}. Repeat the "
-            "original call to go on from it, or start afresh"
+            f"{source} was made with different {what}. Repeat the original call{where} to go on "
+            "from it, or start afresh"
         )
         self.different, self._parts = different, (source, different, jax_version)
 
@@ -47,7 +50,7 @@ def _digest(tree: chex.ArrayTree, text: str = "") -> int:
 @once_for_each
 def _of_rows(rows: Rows) -> int:
     if not rows.is_ordered:
-        return _digest(np.sort(np.array(row_digests(rows.leaves), np.uint64)))
+        return _digest(np.sort(row_digests(rows.leaves)))
     if rows.source is not None:
         return _digest(rows.chosen, str(_of_rows(rows.source)))
     return _digest([], str([_digest(rows.read(piece)) for piece in rows.pieces()]))
@@ -106,7 +109,7 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
     return {
         "identity": [{name: str(value) for name, value in part.items()} for part in parts],
         "witness": witness(job) if job.calls_back and not job.loader else None,
-        "first_batch": row_digests(job.data.leaves)[:64] if job.loader else None,
+        "first_batch": row_digests(job.data.leaves)[:64].tolist() if job.loader else None,
         "is_steady": is_steady(job),
         "key": key,
         "traced": list(job.objective.axes.traced),

@@ -65,7 +65,6 @@ class Ledger:
         self.seconds = 0.0  # spent on steps
         self.engine, self.engine_reason = "", ""
         self.interruption: KeyboardInterrupt | None = None
-        self.is_replay = True  # whether a loader begins as it did for the work that is resumed
         self.done = np.zeros(lanes, bool)
         self.outcome = Outcome(
             status=np.full(lanes, RUNNING, np.int32),
@@ -130,6 +129,7 @@ class Ledger:
             paused,
             self.outcome,
             job.opt_state,
+            job.loader.rows.all() if job.loader else None,
         )
 
     def lasting_progress(self, **about: str) -> Progress:

@@ -17,6 +17,7 @@ from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.job import Job, Outcome
 
 RERUN_STEPS = 32  # of a run whose steps are all alike
+RERUN_SETTINGS = 16  # the best may have come to rest before a schedule differs
 NUDGES = np.array([-3e-5, 1e-5, 1e-4])
 
 
@@ -30,7 +31,8 @@ def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: 
     is_known = np.isfinite(outcome.start_scores[:, 0]) & np.resize(has_start, len(done))
     # A finished run's start may have been scored again, under its final state.
     for lane in np.flatnonzero(is_known & (~done | (not job.starts[1])))[:1]:
-        checks.append((lane, job.start_of(np.asarray(lane)), outcome.start_scores[lane]))
+        start = take(job.feasible_start_of(lane[None]), (0, ...))
+        checks.append((lane, start, outcome.start_scores[lane]))
     is_sound = (done & is_known)[outcome.kept_lanes] & np.isfinite(
         outcome.scores[outcome.kept_lanes, 0]
     )
@@ -45,7 +47,7 @@ def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: 
 
 
 def _takes_its_course(job: Job, progress: Progress, rerun: Callable[[Job], Outcome]) -> bool:
-    """Whether the longest run with the lowest losses has them again, as far as rounding allows."""
+    """Whether the longest runs have their losses again. Only the worse ones may be chaotic."""
     call, stride = progress.call, progress.call["stride"]
     steps, losses = (
         x[:: len(job.seeds)] for x in (progress.outcome.steps, progress.outcome.losses)
@@ -57,28 +59,31 @@ def _takes_its_course(job: Job, progress: Progress, rerun: Callable[[Job], Outco
         steps = np.minimum(steps, max(2, RERUN_STEPS // stride) * stride)
     if not (longest := int(steps.max())):
         return True  # no step is kept
-    losses = losses[:, : ceil_div(longest, stride)]
-    setting = np.argmin(np.where(steps == longest, losses.sum(axis=1), np.inf), keepdims=True)
+    losses, whole = losses[:, : ceil_div(longest, stride)], np.flatnonzero(steps == longest)
+    best_first = whole[np.argsort(losses[whole].sum(axis=1))]
+    settings = best_first[:: ceil_div(len(whole), RERUN_SETTINGS)]
     timeline = dataclasses.replace(
         job.timeline, steps=longest, stride=stride, rungs=(), report_every=0
     )
     one = {"starts": take(job.starts, slice(1)), "seeds": job.seeds[: job.fold_count]}
 
     def course(nudges: np.ndarray) -> np.ndarray:
-        rate, *others = take(job.hyper, setting.repeat(len(nudges)))
-        hyper = [(rate * (1 + nudges)).astype(rate.dtype), *others]
+        rate, *others = take(job.hyper, np.tile(settings, len(nudges)))
+        hyper = [(rate * (1 + nudges.repeat(len(settings)))).astype(rate.dtype), *others]
         again = dataclasses.replace(job, hyper=hyper, timeline=timeline, dropped=None, **one)
-        return rerun(again).losses[:: job.fold_count]
+        return rerun(again).losses[:: job.fold_count].reshape(len(nudges), len(settings), -1)
 
     def gap(curves: np.ndarray) -> np.ndarray:
-        return np.abs(curves - ours) / (np.abs(ours) + 1e-3 * np.abs(ours).max() + 1e-30)
+        floor = 1e-3 * np.abs(saved).max(axis=1, keepdims=True) + 1e-30
+        return np.nan_to_num(np.abs(curves - ours) / (np.abs(saved) + floor), nan=np.inf)
 
-    ours = course(np.zeros(1))
-    if (gap(losses[setting]) <= 1e-3).all():
-        return True
+    saved, (ours,) = losses[settings], course(np.zeros(1))
+    is_off = (gap(saved) > 1e-3).any(axis=1)
+    if is_off[0] or not is_off.any():
+        return not is_off[0]
     # Rounding can grow. Runs whose rates differ about as little show by how much.
-    spread = np.maximum.accumulate(np.nan_to_num(gap(course(NUDGES)), nan=np.inf).max(axis=0))
-    return bool((gap(losses[setting]) <= 1e-3 + 5 * spread).all())
+    spread = np.maximum.accumulate(gap(course(NUDGES)).max(axis=0), axis=1)
+    return bool(((gap(saved) - 1e-3) / 5 <= spread).all())
 
 
 def changed_values(

@@ -139,17 +139,17 @@ def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> boo
     job, call, loader = ledger.job, progress.call, ledger.job.loader
     assert loader is not None
     loader.is_resumed, used = True, Used(*call["used"])
-    ledger.is_replay = call["first_batch"] == ledger.call["first_batch"]
-    ledger.call["first_batch"] = call["first_batch"]
-    waiting = ~progress.done
-    waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False
-    if not ledger.is_replay:
+    if call["first_batch"] != ledger.call["first_batch"]:
         loader.is_reshuffled = True
         loader.furthest = max(loader.furthest, int(progress.outcome.steps.max()))
-        if (has_rows := loader.has_rows(used)) and adds_runs:
+        if (has_rows := loader.has_rows(used, progress.rows)) and adds_runs:
             raise ValueError(OTHER_ORDER)
+        ledger.call["first_batch"] = None  # no one order gives the batches of its runs
         return has_rows
+    waiting = ~progress.done
+    waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False
     start = 0 if adds_runs or waiting.any() else progress.paused.steps.min(initial=call["steps"])
+    loader.rows.add(progress.rows)
     return loader.replays(used, int(start), job.timeline.steps)
 
 

@@ -232,8 +232,7 @@ class Waves:
 
     def run(self, after_chunk: Callable[[], None]) -> None:
         job, pauses = self.job, {tile.step for tile in self.tiles}
-        place = pauses, self.ledger.is_replay, self._tail
-        feed = Feed(job, self.plan.capacity, *place) if job.loader else None
+        feed = Feed(job, self.plan.capacity, pauses, self._tail) if job.loader else None
         self._sample = feed.sample if feed else []
         ready = self._prepare(self.step, pauses, feed) if self.tiles else None
         while ready and self.tiles:

@@ -17,7 +17,7 @@ from jaxdescent.core.state import Leaves
 from jaxdescent.trace import tape
 from jaxdescent.trace.batches import BatchReader, copied, nbytes
 from jaxdescent.trace.data import is_typed_out
-from jaxdescent.trace.tally import KNOWN_ROWS, Tally, Used, is_shuffle_of, row_digests, tallied
+from jaxdescent.trace.tally import KnownRows, Tally, Used, digest_of, is_shuffle_of, row_digests
 
 AHEAD_BYTES = 2**25  # of a first pass that is read only to count it
 PEEKED = 512  # batches, at most, in which a short one is looked for before compiling
@@ -90,7 +90,7 @@ class _Place:
 
     read: BatchReader
     unused: deque[Leaves]  # batches that have been read, but not trained on
-    tally: Tally  # of the pass with which the latest runs began
+    tally: Tally  # of the latest runs
     step: int = 0
 
 
@@ -116,11 +116,15 @@ class Loader:
         self.is_one_shot = isinstance(source, Iterator) and not isinstance(source, Sized)
         earlier = _recall(source) if self.is_one_shot else None
         self._goes_on = bool(earlier and may_go_on)
+        self.rows = KnownRows()  # that runs have had
+        if self.is_one_shot:  # it cannot be shuffled anew
+            self.rows.add(None)
         if earlier and (may_go_on or earlier.unused):
             self._place = earlier
         else:
             read = BatchReader(_first_of(self._pass, "data"), "data")
-            self._place = _Place(read, deque([read.first.leaves]), Tally(read.first.leaves))
+            leaves = read.first.leaves
+            self._place = _Place(read, deque([leaves]), Tally(leaves, self.rows))
             if self.is_one_shot:
                 _remember(source, self._place)
         self.first, self.example = self._place.read.first, self._place.read.example
@@ -180,38 +184,35 @@ class Loader:
         for number, batch in enumerate(_one_pass(self._source, "data"), 1):
             yield self._place.read(batch, number)
 
-    def has_rows(self, used: Used) -> bool:
+    def has_rows(self, used: Used, rows: np.ndarray | None) -> bool:
         """Whether it is the data that earlier runs `used`, shuffled anew."""
-        if used == self.used:
-            return True
-        self.used, most = max(self.used, used), self.length or max(SEARCHED, used.batches + 1)
-        return not self.is_one_shot and is_shuffle_of(
-            used, self.first.leaves, lambda: itertools.islice(self._another_pass(), most)
+        is_known = used == self.used and (rows is None or not len(self.rows.unknown(rows)))
+        self.used, most = self.used.joined(used), self.length or max(SEARCHED, used.batches + 1)
+        self.rows.add(rows)
+        return not self.is_one_shot and (
+            is_known
+            or is_shuffle_of(
+                used, rows, self.first.leaves, lambda: itertools.islice(self._another_pass(), most)
+            )
         )
 
     def replays(self, used: Used, start: int, steps: int) -> bool:
         """Whether it begins with what earlier runs `used`. No run needs a batch before `start`."""
         is_known, count = used == self.used or (self._goes_on and self._place.step), used.batches
+        self.used = self.used.joined(used)
         if is_known:
-            self.used = max(self.used, used)
             return True
-
-        def passed(number: int) -> Leaves:
-            batch = next(rest)
-            self.trained_to(number + 1)
-            return batch
-
         batches = self._from_the_start(steps)
         if start < count and (self.is_one_shot or not self.is_shared):
             tape.refuse_if_no_room(count * nbytes(self.first.leaves))
-            batches = tape.Tape(iter(batches), count + used.is_whole)
+            batches = tape.Tape(iter(batches), count + 1)
         rest = iter(batches)
-        is_same = tallied(self.first.leaves, map(passed, range(count))).digest == used.digest
-        if is_same and used.is_whole:
-            rest = itertools.chain([next(rest)], rest)
-            is_same = self._place.tally.has_ended and self._place.tally.count == count
+        is_same = digest_of(self.first.leaves, self._passing(rest, 0, count)) == used[:2]
+        if is_same and used.pass_length:
+            if count == used.pass_length:  # only the next batch shows whether the pass has ended
+                rest = itertools.chain([next(rest)], rest)
+            is_same = self._place.tally.pass_length == used.pass_length
         self._checked = (iter(batches), 0) if isinstance(batches, tape.Tape) else (rest, count)
-        self.used = max(self.used, used)
         return is_same
 
     def _next_pass(self, before: int) -> Iterator[Leaves]:
@@ -234,17 +235,15 @@ class Loader:
     def _passes(self, given: int, steps: int) -> Iterator[Leaves]:
         """`given` counts the batches that an earlier call has had of the first pass."""
         length, first = self.length or 0, 0
+        if not given or self._place.tally.fetched < given:
+            self._place.tally = Tally(self.first.leaves, self.rows)
         tally = self._place.tally
-        if not given or tally.fetched < given:
-            tally = self._place.tally = Tally(
-                self.first.leaves, KNOWN_ROWS * (not self.is_one_shot)
-            )
         while True:
             before = given
             for given, batch in enumerate(self._next_pass(before), before + 1):
                 if self._by_epochs and given - first > length:
                     break
-                if not first and given == tally.fetched + 1:
+                if given == tally.fetched + 1:
                     tally.add(batch)
                 yield batch
             if given == before:
@@ -258,14 +257,14 @@ class Loader:
                     f"{first:,} had {given - first if given - first < length else 'more'}; give "
                     "`steps` in place of epochs"
                 )
-            first, tally.has_ended = given, True
+            first, tally.pass_length = given, tally.pass_length or given
 
     def _from_the_start(self, steps: int) -> Iterable[Leaves]:
         if self.is_shared and not self.is_one_shot and self._tape is None:
             needed = steps * nbytes(self.first.leaves)
             if needed > tape.MEMORY_BYTES:  # one that repeats its order is spared the file
                 again = next(self._another_pass())
-                if row_digests(again) == row_digests(self.first.leaves):
+                if np.array_equal(row_digests(again), row_digests(self.first.leaves)):
                     return self._passes(0, steps)
             tape.refuse_if_no_room(needed)
             self._tape = tape.Tape(self._passes(0, steps), sys.maxsize)
@@ -276,11 +275,10 @@ class Loader:
         for _ in range(min(step - place.step, len(place.unused)) * self.is_one_shot):
             place.unused.popleft()
         place.step = max(place.step, step)
-        (tally := place.tally).count_to(step)
-        if (tally.count, tally.has_ended and step > tally.count) > self.used[:2]:
-            self.used = tally.used(step)
+        place.tally.count_to(step)
+        self.used = self.used.joined(place.tally.used)
 
-    def batches(self, starts: set[int], steps: int, is_replay: bool) -> Iterator[Leaves]:
+    def batches(self, starts: set[int], steps: int) -> Iterator[Leaves]:
         """For runs that stand at these steps. Only a replay goes through earlier epochs again."""
         start = min(starts)
         checked, self._checked = self._checked, None
@@ -302,10 +300,16 @@ class Loader:
             yield from self._passes(start, steps)
         self._place.step = 0
         batches = iter(self._from_the_start(steps))
-        yield from self._skipping(batches, 0, start if is_replay else start % (self.length or 1))
+        skipped = start % (self.length or 1) if self.is_reshuffled else start
+        yield from self._skipping(batches, 0, skipped)
+
+    def _passing(self, batches: Iterator[Leaves], first: int, stop: int) -> Iterator[Leaves]:
+        """Batches that earlier runs have trained on."""
+        for step in range(first + 1, stop + 1):
+            yield next(batches)
+            if step % 32 == 0 or step == stop:
+                self.trained_to(step)
 
     def _skipping(self, batches: Iterator[Leaves], first: int, start: int) -> Iterator[Leaves]:
-        for skipped in range(first, start):
-            next(batches)
-            self.trained_to(skipped + 1)
+        deque(self._passing(batches, first, start), maxlen=0)
         yield from batches

@@ -1,33 +1,30 @@
 """Digests of a loader's rows, by which earlier work knows its data again."""
 
-import base64
 import functools
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from jaxdescent.core.state import Leaves
 
 _PIECE_BYTES = 2**18  # hashed at once
-KNOWN_ROWS = 2**14  # by which a loader is known whose passes hold different rows
-MOST_PASSES = 24  # in which those are looked for
+MOST_ROWS = 2**21  # whose digests are kept, so that an endless stream takes bounded memory
+MOST_PASSES = 24  # of a new shuffle, in which they are looked for
 
 
 class Used(NamedTuple):
-    """What runs have trained on of a loader's first pass."""
+    """What runs have trained on. A digest is the sum of its rows', whatever their order."""
 
-    batches: int = 0
-    is_whole: bool = False  # they went on into a second pass
+    batches: int = 0  # no later one held a new row
     digest: int = 0
-    rows: str = ""  # `Tally.known_rows` as base 64
+    pass_length: int = 0  # of the first pass, if they went beyond it
+    pass_digest: int = 0
 
-
-def row_digests(batch: Leaves) -> list[int]:
-    rows = zip(*batch, strict=True)
-    return [xxhash.xxh3_64_intdigest(b"".join(x.tobytes() for x in row)) for row in rows]
+    def joined(self, other: "Used") -> "Used":
+        return Used(*max(self[:2], other[:2]), *(self if self.pass_length else other)[2:])
 
 
 @functools.cache
@@ -35,79 +32,146 @@ def _weights(leaf: int, words: int) -> np.ndarray:
     return np.random.PCG64(leaf).random_raw(words) | np.uint64(1)
 
 
+def row_digests(batch: Leaves) -> np.ndarray:
+    rows = np.zeros(len(batch[0]), np.uint64)
+    for number, leaf in enumerate(batch):
+        raw = np.ascontiguousarray(leaf).reshape(len(rows), -1).view(np.uint8)
+        words = raw if raw.shape[1] % 4 else raw.view(np.uint32)
+        rows += np.einsum("ij,j->i", words, _weights(number, words.shape[1]))
+    # Without this mixing, rows could trade their parts unnoticed.
+    rows = (rows ^ rows >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+    return rows ^ rows >> np.uint64(29)
+
+
+def _plus(digest: int, rows: np.ndarray) -> int:
+    return (digest + int(rows.sum())) % 2**64
+
+
+class _Hasher:
+    """Hashes many small batches at once. It copies each, since a loader may reuse its arrays."""
+
+    def __init__(self, first: Leaves):
+        self._kinds = [(leaf.dtype, leaf[0].size) for leaf in first]
+        self.at_once = max(1, _PIECE_BYTES // (1 + sum(leaf.nbytes for leaf in first)))
+
+    def copy(self, batch: Leaves) -> list[bytes]:
+        pairs = zip(batch, self._kinds, strict=True)
+        return [leaf.astype(dtype, copy=False).tobytes() for leaf, (dtype, _) in pairs]
+
+    def rows(self, copies: Sequence[list[bytes]]) -> np.ndarray:
+        leaves = zip(zip(*copies, strict=True), self._kinds, strict=True)
+        return row_digests(
+            [np.frombuffer(b"".join(x), dtype).reshape(-1, n) for x, (dtype, n) in leaves if n]
+        )
+
+
+def digest_of(
+    first: Leaves, batches: Iterable[Leaves], see: Callable[[np.ndarray], None] = lambda _: None
+) -> tuple[int, int]:
+    """Their number and their digest. `see` gets those of their rows, a piece at a time."""
+    hasher, count, digest = _Hasher(first), 0, 0
+    for copies in itertools.batched(map(hasher.copy, batches), hasher.at_once):
+        see(rows := hasher.rows(copies))
+        count, digest = count + len(copies), _plus(digest, rows)
+    return count, digest
+
+
+class KnownRows:
+    """A set of digests, as sorted runs of falling length. Past `MOST_ROWS`, it forgets all."""
+
+    def __init__(self) -> None:
+        self._room, self._runs = MOST_ROWS, list[np.ndarray]()
+        self._unsorted, self._unsorted_count = list[np.ndarray](), 0
+
+    def add(self, rows: np.ndarray | None) -> None:
+        """None stands for more than can be kept."""
+        if rows is None:
+            self._room = -1
+        elif self._room >= 0:
+            self._unsorted.append(rows)
+            self._unsorted_count += len(rows)
+        if self._unsorted_count > self._room:
+            self._sort()
+
+    def _outside_runs(self, rows: np.ndarray) -> np.ndarray:
+        rows = np.sort(rows)
+        for run in self._runs:
+            rows = rows[run.take(run.searchsorted(rows), mode="clip") != rows]
+        return rows
+
+    def _sort(self) -> None:
+        if self._unsorted and len(rows := self._outside_runs(np.concatenate(self._unsorted))):
+            rows = rows[np.append(True, rows[1:] != rows[:-1])]
+            self._room -= len(rows)
+            while self._runs and len(self._runs[-1]) <= 2 * len(rows):
+                rows = np.sort(np.concatenate([self._runs.pop(), rows]))
+            self._runs.append(rows)
+        self._unsorted, self._unsorted_count = [], 0
+        if self._room < 0:
+            self._runs = []
+
+    def unknown(self, rows: np.ndarray) -> np.ndarray:
+        self._sort()
+        return self._outside_runs(rows) if self._runs else rows
+
+    def all(self) -> np.ndarray | None:
+        self._sort()
+        if len(self._runs) > 1:
+            self._runs = [np.sort(np.concatenate(self._runs), kind="stable")]
+        return None if self._room < 0 else next(iter(self._runs), np.zeros(0, np.uint64))
+
+
 class Tally:
-    """A digest of all the rows in the first `count` batches, whatever their order.
+    """Follows one course through a loader. Batches fetched ahead wait until they are counted."""
 
-    Batches that were fetched ahead wait until they are counted, and are then hashed together.
-    """
-
-    def __init__(self, first: Leaves, most_rows: int = 0):
-        self._most_rows, self._new_rows = most_rows, [np.zeros(0, np.uint32)]
-        self._dtypes = [leaf.dtype for leaf in first]
-        self._widths = [leaf[0].nbytes for leaf in first]
-        self._at_once = max(1, _PIECE_BYTES // (1 + len(first[0]) * sum(self._widths)))
-        self._waiting: deque[list[bytes]] = deque()
-        self.count = self.digest = 0
-        self.has_ended = False
+    def __init__(self, first: Leaves, known: KnownRows):
+        self._hasher, self._known, self._waiting = _Hasher(first), known, deque[list[bytes]]()
+        self._count = self._digest = 0
+        self.pass_length = 0  # of the first, once it has ended
+        self.used = Used()
 
     @property
     def fetched(self) -> int:
-        return self.count + len(self._waiting)
+        return self._count + len(self._waiting)
 
     def add(self, batch: Leaves) -> None:
-        pairs = zip(batch, self._dtypes, strict=True)
-        self._waiting.append([leaf.astype(dtype, copy=False).tobytes() for leaf, dtype in pairs])
+        self._waiting.append(self._hasher.copy(batch))
 
     def count_to(self, count: int) -> None:
-        while (more := min(count - self.count, len(self._waiting), self._at_once)) > 0:
-            batches, rows = [self._waiting.popleft() for _ in range(more)], np.zeros(1, np.uint64)
-            for leaf, width in enumerate(self._widths):
-                if width:
-                    raw = np.frombuffer(b"".join(batch[leaf] for batch in batches), np.uint8)
-                    words = raw.reshape(-1, width).view(np.uint8 if width % 4 else np.uint32)
-                    rows = rows + words @ _weights(leaf, words.shape[1])
-            # Without this mixing, rows could trade their parts unnoticed.
-            rows = (rows ^ rows >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
-            rows ^= rows >> np.uint64(29)
-            self.count, self.digest = self.count + more, (self.digest + int(rows.sum())) % 2**64
-            if self._most_rows:
-                self._new_rows.append(rows.astype(np.uint32))
-                if sum(map(len, self._new_rows)) > 4 * self._most_rows:
-                    self.known_rows()
-
-    def known_rows(self) -> np.ndarray:
-        """The lowest of the rows' digests, which are a fair sample of them."""
-        self._new_rows = [np.unique(np.concatenate(self._new_rows))[: self._most_rows]]
-        return self._new_rows[0]
-
-    def used(self, step: int) -> Used:
-        rows = base64.b64encode(self.known_rows().astype("<u4").tobytes()).decode()
-        return Used(self.count, self.has_ended and step > self.count, self.digest, rows)
+        while (more := min(count - self._count, len(self._waiting), self._hasher.at_once)) > 0:
+            if self._count < self.pass_length:
+                more = min(more, self.pass_length - self._count)
+            elif self._count == self.pass_length:
+                self.used = Used(*self.used[:2], self._count, self._digest)
+            rows = self._hasher.rows([self._waiting.popleft() for _ in range(more)])
+            self._count, self._digest = self._count + more, _plus(self._digest, rows)
+            if len(new := self._known.unknown(rows) if self.used.pass_length else rows):
+                self._known.add(new)
+                self.used = Used(self._count, self._digest, *self.used[2:])
 
 
-def tallied(first: Leaves, batches: Iterable[Leaves], most_rows: int = 0) -> Tally:
-    tally = Tally(first, most_rows)
-    for number, batch in enumerate(batches, 1):
-        tally.add(batch)
-        if number % 16 == 0:
-            tally.count_to(number)
-    tally.count_to(tally.fetched)
-    return tally
+def is_shuffle_of(
+    used: Used, rows: np.ndarray | None, first: Leaves, new_pass: Callable[[], Iterator[Leaves]]
+) -> bool:
+    """Whether passes hold the sorted `rows` that were used. One may drop some, or repeat some."""
+    earlier = used[2:] if used.pass_length else used[:2]
+    if rows is None:
+        return digest_of(first, new_pass()) == earlier
+    is_missing, passes = np.ones(len(rows), bool), []
 
+    def see(found: np.ndarray) -> None:
+        places = rows.searchsorted(found)
+        is_missing[places[rows.take(places, mode="clip") == found]] = False
 
-def is_shuffle_of(used: Used, first: Leaves, new_pass: Callable[[], Iterator[Leaves]]) -> bool:
-    """Whether passes hold what was `used`. One may drop some rows, or draw with replacement."""
-    missing, digests = np.frombuffer(base64.b64decode(used.rows), "<u4"), []
-    for number in range(MOST_PASSES):
-        tally = tallied(first, new_pass(), 2**31)
-        if (tally.count, tally.digest) == (used.batches, used.digest):
-            return True
-        if tally.count < used.batches or (used.is_whole and tally.count > used.batches):
+    while len(rows) and len(passes) < MOST_PASSES:
+        before = is_missing.sum()
+        passes.append(this := digest_of(first, new_pass(), see))
+        if this[0] < earlier[0] or (used.pass_length and this[0] > earlier[0]):
             return False
-        before, missing = len(missing), np.setdiff1d(missing, tally.known_rows())
-        digests.append(tally.digest)
-        if number and digests[0] == digests[1]:  # every pass has the same rows
-            return tally.count > used.batches and not len(missing)
-        if number and (not len(missing) or before == len(missing) > 64):
+        if this == earlier and not is_missing.any():
+            return True
+        if len(passes) == 2 and passes[0] == this:  # every pass has the same rows
+            return this[0] > earlier[0] and not is_missing.any()
+        if len(passes) > 1 and (not is_missing.any() or before == is_missing.sum() > 64):
             break
-    return not len(missing)
+    return not is_missing.any()
