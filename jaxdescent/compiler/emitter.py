@@ -1,6 +1,5 @@
 """What the emitters share: the order of evaluation, with work hoisted out of the loops."""
 
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -53,7 +52,7 @@ class Emitter[Code]:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.known: ChainMap[Expr, Code] = ChainMap()
+        self.known: dict[Expr, Code] = {}
         self._reductions: list[Expr] = []
         self._names = 0
 
@@ -85,9 +84,9 @@ class Emitter[Code]:
         return self.known[expr]
 
     def scoped(self, body: Callable[[], None]) -> None:
-        self.known = self.known.new_child()
+        outer, self.known = self.known, self.known.copy()
         body()
-        self.known = self.known.parents
+        self.known = outer
 
     def loops(
         self, variables: Sequence[Expr], roots: Sequence[Expr], body: Callable[[], None]
@@ -97,7 +96,7 @@ class Emitter[Code]:
             return body()
 
         def is_ready(expr: Expr) -> bool:
-            return all(variable in self.known for variable in expr.free)
+            return self.known.keys() >= expr.free
 
         for part in walk(roots, lambda expr: not is_ready(expr)):
             if is_ready(part):
@@ -106,7 +105,7 @@ class Emitter[Code]:
         self.scoped(lambda: self.loop(variables[0], lambda: self.loops(inner, roots, body)))
 
     def begin_nest(self, nest: Nest) -> None:
-        self.known, self._reductions = ChainMap(), nest.reductions
+        self.known, self._reductions = {}, nest.reductions
 
     def _reduce(self, expr: Expr) -> None:
         combiner, variables = expr.attribute

@@ -8,6 +8,7 @@ Operations keep StableHLO's names, and comparisons are "EQ", "LT" and so on. Bes
     reduce     attribute: (combiner, variables); argument: what is combined
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -123,9 +124,15 @@ def is_float(dtype: str) -> bool:
     return dtype.startswith("float")
 
 
+@functools.lru_cache(4096)
+def _whole(value: int, dtype: str) -> Expr:
+    return make("constant", dtype, attribute=np.uint64(value % 2**64).astype(dtype).item())
+
+
 def constant(value: Any, dtype: str = INDEX) -> Expr:
-    source = np.array(value, float) if is_float(dtype) else np.array(int(value) % 2**64, np.uint64)
-    return make("constant", dtype, attribute=source.astype(dtype).item())
+    if not is_float(dtype):
+        return _whole(int(value), dtype)
+    return make("constant", dtype, attribute=np.array(value, float).astype(dtype).item())
 
 
 ZERO, TRUE = constant(0), constant(True, "bool")
@@ -187,7 +194,7 @@ def reduce(combiner: str, variables: Iterable[Expr], body: Expr) -> Expr:
 
 
 def rebuilt(expr: Expr, args: tuple[Expr, ...]) -> Expr:
-    if all(new is old for new, old in zip(args, expr.args, strict=True)):
+    if args == expr.args:
         return expr
     return (
         apply(expr.op, *args)
@@ -212,13 +219,17 @@ def rewriter(
     return rewrite
 
 
-def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
+def substitution(values: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
     changed = {v for v, value in values.items() if v is not value}
 
     def rule(part: Expr) -> Expr:
         return values.get(part, part) if part.op == "variable" else part
 
-    return rewriter(rule, lambda part: not changed.isdisjoint(part.free))(expr)
+    return rewriter(rule, lambda part: not changed.isdisjoint(part.free))
+
+
+def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    return substitution(values)(expr)
 
 
 def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:

@@ -1,5 +1,6 @@
 """Writes a routine as LLVM IR in which each varying scalar is a vector across a pack of lanes."""
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
@@ -64,6 +65,7 @@ def _bits(dtype: str) -> int:
     return 1 if dtype == "bool" else 8 * np.dtype(dtype).itemsize
 
 
+@functools.cache
 def _scalar_type(dtype: str) -> str:
     return {"float32": "float", "float64": "double"}.get(dtype, f"i{_bits(dtype)}")
 

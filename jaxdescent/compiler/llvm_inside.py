@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxdescent.compiler.emitter import flat_index
-from jaxdescent.compiler.expressions import INDEX, TRUE, ZERO, Expr, make, substitute
+from jaxdescent.compiler.expressions import INDEX, TRUE, ZERO, Expr, make, substitution
 from jaxdescent.compiler.llvm import AcrossLanes, Value, stored_dtype
 from jaxdescent.compiler.loops import Buffer, Nest, Routine, Store
 from jaxdescent.compiler.vectors import moving_axis, vector_of
@@ -14,6 +14,7 @@ from jaxdescent.compiler.vectors import moving_axis, vector_of
 class InsideALane(AcrossLanes):
     def __init__(self, routine: Routine, width: int):
         self.vector, self.wide = vector_of(width), set[Buffer]()  # the totals that are vectors
+        self._at_its_start = substitution({self.vector: ZERO})
         super().__init__(routine, width)
         self.arena_bytes += 8 * width  # a load may run over the end of its buffer
 
@@ -40,7 +41,7 @@ class InsideALane(AcrossLanes):
 
     def _first(self, buffer: Buffer, index: tuple[Expr, ...]) -> str:
         """The address of a vector's first element."""
-        offset = self._offset(buffer, tuple(substitute(i, {self.vector: ZERO}) for i in index))
+        offset = self._offset(buffer, tuple(map(self._at_its_start, index)))
         kind = self.type(stored_dtype(buffer), False)
         return self.emit(
             f"getelementptr {kind}, ptr {self._pointer(buffer)}, {self.typed(offset)}"

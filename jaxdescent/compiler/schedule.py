@@ -18,7 +18,7 @@ from jaxdescent.compiler.expressions import (
     Expr,
     identity_of,
     make,
-    substitute,
+    substitution,
     variable,
 )
 from jaxdescent.compiler.loops import Block, Nest, nests
@@ -97,7 +97,7 @@ def at_point(nest: Nest, axes: Sequence[Expr], point: Expr) -> Nest:
     for axis in reversed(axes):
         places[axis] = point / stride if axis is axes[0] else point / stride % axis.extent
         stride *= axis.extent
-    return nest.rewritten(lambda expr: substitute(expr, places))
+    return nest.rewritten(substitution(places))
 
 
 def unrolled(nest: Nest, schedule: Schedule, order: Sequence[Expr] = ()) -> Scheduled:
@@ -122,7 +122,7 @@ def unrolled(nest: Nest, schedule: Schedule, order: Sequence[Expr] = ()) -> Sche
         is_new = functools.reduce(
             operator.and_, (new for _, new in choice if new is not TRUE), TRUE
         )
-        for store in nest.rewritten(functools.partial(substitute, values=point)).stores:
+        for store in nest.rewritten(substitution(point)).stores:
             is_update = store.combiner != "set" or not nest.writes.isdisjoint(nest.reads)
             stores.append(
                 store._replace(when=is_new & store.when)
