@@ -202,8 +202,6 @@ class CpuEngine:
     packs: int
     lane_seconds: float = field(compare=False)
     team: int = 1  # cores that share each lane, with a pack of 1
-    # Called once a new kernel is known to be supported, to put the other cores to work.
-    meanwhile: Callable[[], object] = field(default=lambda: None, compare=False)
     name = "fused"
 
     @property
@@ -221,7 +219,6 @@ class CpuEngine:
                 kernel = CpuKernel(kept[0], lambda: kept[1])
             else:
                 routine, results = routine_of(functools.partial(work, alone), lane, inputs)
-                self.meanwhile()
                 kernel = compile_packs(routine, results, self.pack, self.team)
             kernel.file, kernel.is_checked = file, bool(kept)
             return kernel

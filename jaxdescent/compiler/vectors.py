@@ -33,6 +33,7 @@ from jaxdescent.compiler.schedule import (
 from jaxdescent.compiler.vector_math import EXPANSIONS
 
 LARGEST_COPY = 2**20  # elements of an input
+TURNS = 16  # that a loop inside another is taken to make
 # In cycles: an operation, an element of a gather, and adding up a vector.
 OPERATION, GATHER, ACROSS = 0.4, 1.0, 7.0
 _SLOW = dict.fromkeys(EXPANSIONS, 25) | {"divide": 8, "sqrt": 10}
@@ -100,6 +101,7 @@ class _Scheduler:
         self.settled: set[Buffer] = set()
         self.copied: set[tuple[Buffer, int]] = set()
         self.chosen: dict[Nest, Option] = {}
+        self.depth = 0  # of the loops around the nests that are choosing
 
     def _turns(self, extent: int) -> int:
         return -(-extent // self.width)
@@ -113,6 +115,8 @@ class _Scheduler:
         sides = buffer.shape[minor], buffer.shape[buffer.minor_axis]
         blocks = buffer.size / math.prod(sides) * math.prod(map(self._turns, sides))
         cycles = blocks * (self.width + sum(min(side, self.width) for side in sides))
+        if buffer.role == "input":  # it never changes, so one copy serves all the loops
+            return cycles / TURNS ** max(0, self.depth - 1)
         # A buffer that is still free was probably made along its last axis.
         return cycles * (0.7 if buffer.role == "scratch" and buffer not in self.settled else 1)
 
@@ -148,10 +152,11 @@ class _Scheduler:
             layouts.insert(0, (store.buffer, minor))
         return Option(cycles, vector, layouts)
 
-    def choose(self, block: Block) -> None:
+    def choose(self, block: Block, depth: int = 0) -> None:
         """What is in a loop weighs more than what is around it, and the first loop most."""
         for loop in (s for s in block if isinstance(s, Loop)):
-            self.choose(loop.body)
+            self.choose(loop.body, depth + 1)
+        self.depth = depth
         own = [s for s in block if isinstance(s, Nest)]
         for nest in sorted(own, key=lambda nest: -self._option(nest, None).cycles):
             axes = [*reversed(nest.axes[: len(nest.axes) - nest.serial])]

@@ -15,7 +15,7 @@ from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.plan import Plan
 from jaxdescent.runtime.scoring import scoring
 from jaxdescent.runtime.tiles import Tile, first_lanes, lane_shapes, padded, take
-from jaxdescent.runtime.verify import preparing_its_trial, verify
+from jaxdescent.runtime.verify import verify
 from jaxdescent.trace.cache import wait_for_compilers
 from jaxdescent.trace.job import Job
 
@@ -28,7 +28,7 @@ class Kernels:
         folds = range(1 if job.mixes_folds else job.fold_count)
         self._shared = plan.engine.share(list(map(job.shared, folds)))
         self.chunks, shared = Chunks(job, plan, tail), self._shared[0]
-        self._engine = engine = preparing_its_trial(job, plan.engine, shared, self.chunks)
+        self._engine = engine = plan.engine
         # Each program compiles in the background while the next is lowered.
         self._kernel = engine.compile(advance, lane_shapes(job), (shared, self.chunks.shapes()))
         self.score, evaluating = scoring(job, engine, self._shared, pool)

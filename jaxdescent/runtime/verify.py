@@ -1,6 +1,5 @@
 """Checks each new fused kernel against XLA before it is trusted with a job."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdescent.backends.base import Engine, Kernel
-from jaxdescent.backends.cpu import CpuEngine, CpuKernel
+from jaxdescent.backends.cpu import CpuKernel
 from jaxdescent.backends.xla import XlaEngine
 from jaxdescent.core.errors import UnsupportedError
 from jaxdescent.core.program import TileInputs
@@ -110,13 +109,6 @@ class _Trial:
             ):
                 return True
         raise UnsupportedError("this program: its kernel disagreed with XLA on a trial step")
-
-
-def preparing_its_trial(job: Job, engine: Engine, shared: TileInputs, chunks: Chunks) -> Engine:
-    """XLA can compile the reference while Python is still writing the kernel."""
-    if not isinstance(engine, CpuEngine):
-        return engine
-    return replace(engine, meanwhile=lambda: _Trial(job, engine, shared, chunks))
 
 
 def verify(

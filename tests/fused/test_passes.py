@@ -123,3 +123,19 @@ def test_padding_is_read_without_a_gather(size):
     )
     routine = targets.inside_a_lane(routine_of(shifted, lanes[0], ())[0], 16, 32, 1)
     assert "gather" not in InsideALane(routine, 16).module("x86_64")
+
+
+def test_narrow_rows_are_transposed_once_for_all_the_loops():
+    def descend(w, rows):
+        def block(number, w):
+            x = jax.lax.dynamic_slice_in_dim(rows, number * 128, 128)
+            return w - 1e-3 * x.T @ jnp.tanh(x @ w)
+
+        return jax.lax.fori_loop(0, 5, lambda _, w: jax.lax.fori_loop(0, 5, block, w), w)
+
+    rng = np.random.default_rng(0)
+    lanes, rows = (rng.normal(size=(n, 3)).astype(np.float32) for n in (2, 640))
+    expected = jax.vmap(descend, (0, None))(lanes, rows)
+    np.testing.assert_allclose(run_fused(descend, lanes, rows, pack=1), expected, rtol=1e-4)
+    routine = targets.inside_a_lane(routine_of(descend, lanes[0], rows)[0], 16, 32, 1)
+    assert "gather" not in InsideALane(routine, 16).module("x86_64")
