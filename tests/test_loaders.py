@@ -6,8 +6,6 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal

@@ -157,7 +157,7 @@ def is_shuffle_of(
     earlier = used[2:] if used.pass_length else used[:2]
     if rows is None:
         return digest_of(first, new_pass()) == earlier
-    is_missing, passes = np.ones(len(rows), bool), []
+    is_missing, passes = np.ones(len(rows), bool), list[tuple[int, int]]()
 
     def see(found: np.ndarray) -> None:
         places = rows.searchsorted(found)
