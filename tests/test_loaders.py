@@ -202,6 +202,18 @@ def test_every_row_that_was_used_must_be_found_again(seed, tmp_path):
             run(seed, values + 0.5 * (values == row))
 
 
+@pytest.mark.parametrize(("epochs", "added"), [(20, 1), (5, 6)])
+def test_rows_added_within_the_dropped_batch_are_seen(epochs, added):
+    def run(seed, count, more=0, **call):
+        data = dropping_last(seed, np.arange(float(count)), 10)
+        return jd.fit(distance, 0.0, data, epochs=epochs + more, **call)
+
+    first = run(0, 202)
+    assert run(1, 202, 1, resume=first).steps == first.steps + 20
+    with pytest.raises(ValueError, match="different data"):
+        run(1, 202 + added, 1, resume=first)
+
+
 def test_a_loader_that_changes_only_in_a_later_epoch_is_other_data():
     def loader(late):
         passes = iter([EPOCH, EPOCH, late, EPOCH])

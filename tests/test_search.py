@@ -190,3 +190,13 @@ def test_tune_traces_the_loss_no_more_often_than_a_sweep():
     jd.sweep(**call, learning_rates=[0.1])
     once = len(traced)
     assert jd.tune(**call).confirmation is not None and len(traced) == 2 * once
+
+
+@pytest.mark.parametrize("space", [None, {"b1": [0.5, 0.9]}])
+def test_a_small_search_goes_on_to_what_a_larger_one_finds(space):
+    def tune(most, **more):
+        return jd.tune(lambda w: (w - 3) ** 2, 0.0, steps=64, space=space, max_rates=most, **more)
+
+    resumed, fresh = tune(24, resume=tune(12)), tune(24)
+    assert resumed.learning_rates.tolist() == fresh.learning_rates.tolist()
+    np.testing.assert_array_equal(resumed.loss, fresh.loss)

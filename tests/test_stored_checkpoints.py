@@ -39,7 +39,7 @@ def test_its_work_is_not_done_again_and_it_opens_again_once_resumed(name, tmp_pa
     advance, begins = wave.Waves._advance, []
 
     def spying(waves, *args):
-        if waves.ledger.config.engine == "auto":  # and not the few steps that check the call
+        if waves.ledger.config.checkpoint:  # and not the runs that check the call
             begins.append(waves.step)
         advance(waves, *args)
 
@@ -128,6 +128,33 @@ def test_another_jax_goes_on_from_a_start_outside_the_constraint():
         return jd.minimize(lambda w: (w - 3) ** 2, -1.0, steps=steps, **call, **more)
 
     assert run(8, resume=as_of_another_jax(run(4))).params == run(8).params
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"projection": lambda w: w.clip(max=2)}),
+        ({}, {"average": "polyak"}),
+        ({"average": 0.9}, {}),
+        ({"average": 0.9}, {"average": 0.999}),
+    ],
+)
+def test_another_jax_sees_what_acts_late_or_beside_the_loss(before, after):
+    def run(**more):
+        return jd.minimize(lambda w: (w - 3) ** 2, 0.0, learning_rate=0.01, steps=400, **more)
+
+    with pytest.raises(ValueError, match=r"different.*jax version"):
+        run(resume=as_of_another_jax(run(**before)), **after)
+
+
+def test_another_jax_may_round_the_start_in_another_way():
+    def run(start, steps, **more):
+        return jd.minimize(lambda w: w**2, start, learning_rate=0.01, steps=steps, **more)
+
+    first = as_of_another_jax(run(1.0, 4))
+    assert run(1.0000002, 8, resume=first).params == run(1.0, 8).params
+    with pytest.raises(ValueError, match="different params or state"):
+        run(-1.0, 8, resume=first)
 
 
 def test_a_result_of_another_jax_goes_on_if_it_begins_alike():

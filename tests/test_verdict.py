@@ -392,3 +392,16 @@ def test_a_late_fall_that_has_since_stopped_is_no_short_budget():
         return jd.sweep(lambda w: 1 + q(w), 3.0, learning_rates=[0.2], **call).verdict.flags
 
     assert "short_budget" not in flags(150) and "short_budget" in flags(194)
+
+
+def test_a_blow_up_that_patience_stops_is_too_high():
+    X, y = np.random.default_rng(0).normal(size=(2, 64, 4))
+    call = {"validation": (X[:8], y[:8]), "batch_size": 8, "epochs": 60, "patience": 30}
+    result = jd.sweep(
+        lambda w, batch: jnp.mean((jnp.tanh(batch[0] @ w[0]) @ w[1] - batch[1]) ** 2),
+        np.full((2, 4, 4), 0.1),
+        (X, y),
+        learning_rates=[1e-3, 1e-2, 1e4, 1e6],
+        **call,
+    )
+    assert set(result.verdict.regimes[2:]) <= {"too high", "diverged"}

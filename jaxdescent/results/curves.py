@@ -199,6 +199,9 @@ class Curves:
         words[_most(swings & course.wanders & ~falls) & (is_above | self.is_noiseless)] = (
             "oscillating"
         )
+        # Patience stops such a run before it could count as diverged.
+        has_blown_up = course.last > 1e3 * np.maximum(np.abs(self.starts[..., 0]), 1)
+        words[_most(has_blown_up) & (words == "oscillating")] = "too high"
         if self.held_out is not None:
             is_closer = (loss < loss[best]) & (self.scores[..., 1] > self.scores[best, :, 1])
             words[(words == "too high") & _most(is_closer & (loss < self.scores[..., 1]))] = (

@@ -20,7 +20,7 @@ from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job
 
-_TRACED = ("loss", "optimizer", "schedule", "metrics")
+_TRACED = ("params or state", "loss", "optimizer", "schedule", "metrics")
 _REVISED_LOSSES = ("_without_impossible_classes", "_without_certain_rows")
 
 
@@ -133,7 +133,7 @@ def differences(job: Job, config: Config, call: dict[str, Any]) -> tuple[list[st
     ours = _identity(job, call["settings"], config.keep != "best")
     for theirs, own in zip(call["version_1"], ours, strict=True):
         names = [name for name in own if theirs[name] != own[name]]
-        if is_from_another_jax(call, job):
+        if is_from_another_jax(call, job, config):
             unsure += [name for name in names if name in _TRACED]
         else:
             names = [name for name in names if not _is_same_in_blocks(job, name, theirs[name])]

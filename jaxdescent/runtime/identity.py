@@ -66,15 +66,21 @@ def start_digests(job: Job) -> np.ndarray:
     return np.resize(np.repeat(np.array(each, np.uint64), job.fold_count), len(job.seeds))
 
 
+def _start_figures(job: Job) -> list[float]:
+    """Sums over the first start, with signs and without. Rounding hardly moves them."""
+    leaves = [x[0].real.astype(float).ravel() for x in jax.tree.leaves(job.starts)]
+    signed = sum(x.dot(np.arange(len(x)) % 7 + 1.0) for x in leaves)
+    return np.nan_to_num([signed, sum(np.abs(x).sum() for x in leaves)]).tolist()
+
+
+def starts_alike(earlier: dict[str, Any], call: dict[str, Any]) -> bool:
+    return np.allclose(earlier["start"], call["start"], rtol=0, atol=1e-5 * call["start"][1])
+
+
 def job_key(axes: Axes, fixed_rate: float | None, folds: Folds) -> str:
     """Tells a job from the others of its call, in any process."""
     sizes = "".join(f" {rows.count}" for rows in folds[0]) if folds else ""
     return re.sub(r" at 0x\w+", "", f"{axes.traced} {dict(axes.fixed)} {fixed_rate}{sizes}")
-
-
-def is_steady(job: Job) -> bool:
-    """Whether it is known to have no schedule, counter or state that could act only later."""
-    return job.has_plain_rule and not (job.clock.schedule or job.starts[1])
 
 
 def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
@@ -96,6 +102,7 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
         "cv": job.folds and _digest([], str([list(map(_of_rows, fold)) for fold in job.folds])),
         "test": job.test.count and _of_rows(job.test),
         "prune": config.stops_hopeless,
+        "average": config.average is not None,
     }
     values |= {name: value for name, value in optional.items() if value}
     code = {
@@ -110,7 +117,7 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
         "identity": [{name: str(value) for name, value in part.items()} for part in parts],
         "witness": witness(job) if job.calls_back and not job.loader else None,
         "first_batch": row_digests(job.data.leaves)[:64].tolist() if job.loader else None,
-        "is_steady": is_steady(job),
+        "start": _start_figures(job),
         "key": key,
         "traced": list(job.objective.axes.traced),
         "steps": timeline.steps,
@@ -142,6 +149,9 @@ def witness(job: Job) -> list[float]:
     ).tolist()
 
 
-def is_from_another_jax(call: dict[str, Any], job: Job) -> bool:
-    """It traced other programs, so only values can tell. A loader's steps cannot be run again."""
-    return call["jax"] != jax.__version__ and job.loader is None
+def is_from_another_jax(call: dict[str, Any], job: Job, config: Config) -> bool:
+    """It traced other programs, so only running them again can tell.
+
+    A loader's steps cannot be run again, and no loss in training shows an average.
+    """
+    return call["jax"] != jax.__version__ and job.loader is None and config.average is None

@@ -103,7 +103,7 @@ class Earlier(NamedTuple):
 
     def ledger(self, job: Job, config: Config) -> Ledger:
         def rerun(part: Job) -> Outcome:
-            quietly = replace(config, callback=None, progress=False, engine="xla")
+            quietly = replace(config, callback=None, progress=False, checkpoint=None)
             afresh = Earlier("", None, None, False)
             done = run_job(part, quietly, this_machine(config.memory), afresh, lambda _: None)
             if done.interruption:

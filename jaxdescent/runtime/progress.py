@@ -8,6 +8,8 @@ import numpy as np
 from jaxdescent.core.state import Leaves
 from jaxdescent.trace.job import Outcome
 
+SWEEP = "job"  # the name of a fit's or a sweep's checkpoint, which a later call may extend
+
 
 class Paused(NamedTuple):
     """Lanes that could go on. `state` holds the leaves of their `Lane`, but for the origin."""

@@ -10,13 +10,13 @@ import numpy as np
 from jaxdescent.core.program import score
 from jaxdescent.core.state import Point
 from jaxdescent.core.timeline import ceil_div
-from jaxdescent.runtime.identity import is_from_another_jax, is_steady, witness
+from jaxdescent.runtime.identity import is_from_another_jax, witness
+from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.job import Job, Outcome
 
-RERUN_STEPS = 32  # of a run whose steps are all alike
 RERUN_SETTINGS = 16  # the best may have come to rest before a schedule differs
 NUDGES = np.array([-3e-5, 1e-5, 1e-4])
 
@@ -47,16 +47,17 @@ def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: 
 
 
 def _takes_its_course(job: Job, progress: Progress, rerun: Callable[[Job], Outcome]) -> bool:
-    """Whether the longest runs have their losses again. Only the worse ones may be chaotic."""
+    """Whether the longest runs have their losses again, as far as rounding allows.
+
+    A best run that is chaotic proves little, so it is refused. Format version 1 is let off, since
+    this release may not run on the jax that wrote it.
+    """
     call, stride = progress.call, progress.call["stride"]
     steps, losses = (
         x[:: len(job.seeds)] for x in (progress.outcome.steps, progress.outcome.losses)
     )
     steps = np.where(steps == call["steps"], steps, steps // stride * stride)
     steps = np.minimum(steps, (np.cumprod(np.isfinite(losses), axis=1)).sum(axis=1) * stride)
-    # Unless all its steps are alike, the later ones may differ where the first do not.
-    if call.get("is_steady") and is_steady(job):
-        steps = np.minimum(steps, max(2, RERUN_STEPS // stride) * stride)
     if not (longest := int(steps.max())):
         return True  # no step is kept
     losses, whole = losses[:, : ceil_div(longest, stride)], np.flatnonzero(steps == longest)
@@ -79,16 +80,15 @@ def _takes_its_course(job: Job, progress: Progress, rerun: Callable[[Job], Outco
 
     saved, (ours,) = losses[settings], course(np.zeros(1))
     is_off = (gap(saved) > 1e-3).any(axis=1)
-    if is_off[0] or not is_off.any():
-        return not is_off[0]
+    if not is_off.any() or (is_off[0] and "version_1" not in call):
+        return not is_off.any()
     # Rounding can grow. Runs whose rates differ about as little show by how much.
     spread = np.maximum.accumulate(gap(course(NUDGES)).max(axis=0), axis=1)
     return bool(((gap(saved) - 1e-3) / 5 <= spread).all())
 
 
 def changed_values(
-    job: Job,
-    call: dict[str, Any],
+    ledger: Ledger,
     progress: Progress,
     seeds: np.ndarray,
     unsure: list[str],
@@ -98,7 +98,8 @@ def changed_values(
 
     `seeds` holds the place among the job's of each earlier seed, or -1.
     """
-    if call["witness"] is not None:
+    job = ledger.job
+    if ledger.call["witness"] is not None:
         unsure = [*unsure, "loss, metrics or optimizer (a callback returns something else)"]
     if not unsure:
         return []
@@ -108,6 +109,6 @@ def changed_values(
     saved = progress.call.get("witness") if seeds[0] >= 0 else None
     steps_alike = saved is None or _are_close(witness(earlier), saved)
     holds = steps_alike and _scores_still_hold(earlier, progress.outcome, progress.done, seeds >= 0)
-    if holds and is_from_another_jax(progress.call, job):
+    if holds and is_from_another_jax(progress.call, job, ledger.config):
         holds = seeds[0] >= 0 and _takes_its_course(earlier, progress, rerun)
     return [] if holds else unsure

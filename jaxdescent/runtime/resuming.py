@@ -13,9 +13,10 @@ from jaxdescent.runtime.identity import (
     differences,
     is_from_another_jax,
     start_digests,
+    starts_alike,
 )
 from jaxdescent.runtime.ledger import Ledger
-from jaxdescent.runtime.progress import Progress
+from jaxdescent.runtime.progress import SWEEP, Progress
 from jaxdescent.runtime.recheck import changed_values
 from jaxdescent.trace.job import Job, Outcome
 from jaxdescent.trace.loaders import OTHER_ORDER
@@ -83,6 +84,10 @@ def _copy_course(
         ours.evaluations[new, : len(lasts)] = theirs.evaluations[old][:, lasts]
 
 
+def _chooses_among_all(ledger: Ledger) -> bool:
+    return bool(ledger.job.timeline.rungs) or not ledger.keep_all
+
+
 def _extend(
     ledger: Ledger, progress: Progress, settings: np.ndarray, seeds: np.ndarray, source: str
 ) -> None:
@@ -93,7 +98,7 @@ def _extend(
     is_paused = np.isin(np.arange(len(new)), paused.lanes)
     old = np.flatnonzero((new >= 0) & (progress.done | is_paused))
     is_longer = job.timeline.steps != progress.call["steps"]
-    if job.timeline.rungs or not ledger.keep_all:
+    if _chooses_among_all(ledger):
         raise ValueError(
             f"{source} cannot be extended with prune or keep='best', which choose among all the "
             "runs; repeat the original call, or start afresh"
@@ -142,7 +147,7 @@ def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> boo
     if call["first_batch"] != ledger.call["first_batch"]:
         loader.is_reshuffled = True
         loader.furthest = max(loader.furthest, int(progress.outcome.steps.max()))
-        if (has_rows := loader.has_rows(used, progress.rows)) and adds_runs:
+        if (has_rows := loader.has_rows(used, progress.rows, call["quiet"])) and adds_runs:
             raise ValueError(OTHER_ORDER)
         ledger.call["first_batch"] = None  # no one order gives the batches of its runs
         return has_rows
@@ -177,13 +182,17 @@ def restore(
     kept = np.flatnonzero(seeds >= 0)
     if "version_1" in call:
         different, unsure = format1.differences(job, ledger.config, call)
-    elif not np.array_equal(progress.starts[kept], start_digests(job).take(seeds[kept])):
-        different.append("params or state")
-    elif is_from_another_jax(call, job):
-        different = different or differences(call, ledger.call, parts=1)
-        unsure = differences(call, ledger.call)
     else:
-        different = different or differences(call, ledger.call)
+        has_moved = not np.array_equal(progress.starts[kept], start_digests(job).take(seeds[kept]))
+        start, is_other_jax = ["params or state"], is_from_another_jax(call, job, ledger.config)
+        # Another jax rounds a random start in its own way.
+        if has_moved and not (is_other_jax and starts_alike(call, ledger.call)):
+            different += start
+        elif is_other_jax:
+            different = different or differences(call, ledger.call, parts=1)
+            unsure = start * has_moved + differences(call, ledger.call)
+        else:
+            different = different or differences(call, ledger.call)
     may_be_fitted = (
         not different and "schedule" in unsure and isinstance(ledger.config.schedule, str)
     )
@@ -196,12 +205,15 @@ def restore(
     if not different:
         outcome = jax.tree.structure(ledger.outcome).unflatten(jax.tree.leaves(progress.outcome))
         progress = progress._replace(outcome=outcome)
-        different = changed_values(job, ledger.call, progress, seeds, unsure, rerun)
+        different = changed_values(ledger, progress, seeds, unsure, rerun)
     if job.loader and not different:
         is_same = _has_its_batches(ledger, progress, (settings >= 0).sum() * len(kept) < job.lanes)
         different = [] if is_same else [_OTHER_BATCHES]
     if different:
         raise OtherCallError(source, different, call["jax"])
+    has_only_other_trials = changes and changes.keys().isdisjoint(["seeds", _BUDGET])
+    if has_only_other_trials and call.get("round", SWEEP) != SWEEP and _chooses_among_all(ledger):
+        return  # a search runs such a round again
     ledger.seconds = call["seconds"]
     if changes or any(call[name] != stride for name, stride in strides.items()):
         _extend(ledger, progress, settings, seeds, source)

@@ -10,10 +10,8 @@ from jaxdescent.results.run import Run
 from jaxdescent.results.sweep import Sweep
 from jaxdescent.runtime.checkpoint import Checkpoint, calls_in, read_progress
 from jaxdescent.runtime.identity import OtherCallError, job_key
-from jaxdescent.runtime.progress import Progress
+from jaxdescent.runtime.progress import SWEEP, Progress
 from jaxdescent.trace.job import Job
-
-SWEEP = "job"  # the name of a fit's or a sweep's checkpoint, which a later call may extend
 
 
 def round_of(name: str) -> str:

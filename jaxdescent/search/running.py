@@ -17,9 +17,9 @@ from jaxdescent.runtime.hosts import run_on_hosts
 from jaxdescent.runtime.landscape import Deferred, stability_limit
 from jaxdescent.runtime.ledger import Ledger, refuse_if_too_large
 from jaxdescent.runtime.loop import Earlier
-from jaxdescent.runtime.progress import Progress
+from jaxdescent.runtime.progress import SWEEP, Progress
 from jaxdescent.runtime.pruning import hopeless_rungs
-from jaxdescent.search.earlier import SWEEP, round_of
+from jaxdescent.search.earlier import round_of
 from jaxdescent.search.programs import SLOW_FACTORY, Programs
 from jaxdescent.search.study import Study
 from jaxdescent.search.trials import Trials, listed_trials

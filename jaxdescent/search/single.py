@@ -10,8 +10,9 @@ from jaxdescent.results.run import Run, filled, run_of, traced_run
 from jaxdescent.runtime.diagnosis import diagnose
 from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.loop import run_job
+from jaxdescent.runtime.progress import SWEEP
 from jaxdescent.runtime.pure import run_pure
-from jaxdescent.search.earlier import SWEEP, read_resume
+from jaxdescent.search.earlier import read_resume
 from jaxdescent.search.programs import Programs
 from jaxdescent.search.study import Study
 from jaxdescent.search.trials import Trials

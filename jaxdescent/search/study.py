@@ -24,9 +24,9 @@ from jaxdescent.runtime.identity import OtherCallError, describe, differences, j
 from jaxdescent.runtime.landscape import surface
 from jaxdescent.runtime.loop import Earlier
 from jaxdescent.runtime.machine import this_machine
-from jaxdescent.runtime.progress import Progress
+from jaxdescent.runtime.progress import SWEEP, Progress
 from jaxdescent.runtime.tiles import take
-from jaxdescent.search.earlier import SWEEP, checkpoints_for, keys_of, round_of
+from jaxdescent.search.earlier import checkpoints_for, keys_of, round_of
 from jaxdescent.search.routing import named_by_params
 from jaxdescent.search.trials import identity_of
 from jaxdescent.trace.config import Config
@@ -245,7 +245,6 @@ class Study:
             record_params=config.record_params,
             memory=memory,
             fixed_rate=factory.number,
-            has_plain_rule=factory.is_elementwise,
             opt_state=opt_state,
             typical_round=config.typical_round,
         )

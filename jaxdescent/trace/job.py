@@ -53,7 +53,6 @@ class Job:
     record_params: bool
     memory: int | None  # the budget; None under a JAX transformation
     fixed_rate: float | None  # built into the optimizer, if it needs a plain number
-    has_plain_rule: bool  # whether the optimizer is one of ours or its twin, given only numbers
     opt_state: Any  # its structure, with a `Slot` into the leaves of a `Lane` for each of its own
     typical_round: tuple[int, int] | None  # the trials and seeds to plan for, if not its own
     dropped: np.ndarray | None = None  # the settings that were pruned on folds of another size

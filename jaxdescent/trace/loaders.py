@@ -184,7 +184,12 @@ class Loader:
         for number, batch in enumerate(_one_pass(self._source, "data"), 1):
             yield self._place.read(batch, number)
 
-    def has_rows(self, used: Used, rows: np.ndarray | None) -> bool:
+    @property
+    def quiet(self) -> int:
+        """The batches that the latest runs have had since the last one with a new row."""
+        return self._place.tally.count - self._place.tally.used.batches
+
+    def has_rows(self, used: Used, rows: np.ndarray | None, quiet: int) -> bool:
         """Whether it is the data that earlier runs `used`, shuffled anew."""
         is_known = used == self.used and (rows is None or not len(self.rows.unknown(rows)))
         self.used, most = self.used.joined(used), self.length or max(SEARCHED, used.batches + 1)
@@ -192,7 +197,11 @@ class Loader:
         return not self.is_one_shot and (
             is_known
             or is_shuffle_of(
-                used, rows, self.first.leaves, lambda: itertools.islice(self._another_pass(), most)
+                used,
+                rows,
+                quiet,
+                self.first.leaves,
+                lambda: itertools.islice(self._another_pass(), most),
             )
         )
 

@@ -13,6 +13,7 @@ from jaxdescent.core.state import Leaves
 _PIECE_BYTES = 2**18  # hashed at once
 MOST_ROWS = 2**21  # whose digests are kept, so that an endless stream takes bounded memory
 MOST_PASSES = 24  # of a new shuffle, in which they are looked for
+UNLIKELY = 4  # rows that are new, times the passes in a row that had missed them
 
 
 class Used(NamedTuple):
@@ -126,47 +127,61 @@ class Tally:
 
     def __init__(self, first: Leaves, known: KnownRows):
         self._hasher, self._known, self._waiting = _Hasher(first), known, deque[list[bytes]]()
-        self._count = self._digest = 0
+        self.count = self._digest = 0
         self.pass_length = 0  # of the first, once it has ended
         self.used = Used()
 
     @property
     def fetched(self) -> int:
-        return self._count + len(self._waiting)
+        return self.count + len(self._waiting)
 
     def add(self, batch: Leaves) -> None:
         self._waiting.append(self._hasher.copy(batch))
 
     def count_to(self, count: int) -> None:
-        while (more := min(count - self._count, len(self._waiting), self._hasher.at_once)) > 0:
-            if self._count < self.pass_length:
-                more = min(more, self.pass_length - self._count)
-            elif self._count == self.pass_length:
-                self.used = Used(*self.used[:2], self._count, self._digest)
+        while (more := min(count - self.count, len(self._waiting), self._hasher.at_once)) > 0:
+            if self.count == self.pass_length:
+                self.used = Used(*self.used[:2], self.count, self._digest)
+            if self.count < self.pass_length:
+                more = min(more, self.pass_length - self.count)
+            elif self.pass_length:  # short pieces at first, to see how soon new rows cease
+                more = min(more, max(self.pass_length, self.count // 8))
             rows = self._hasher.rows([self._waiting.popleft() for _ in range(more)])
-            self._count, self._digest = self._count + more, _plus(self._digest, rows)
+            self.count, self._digest = self.count + more, _plus(self._digest, rows)
             if len(new := self._known.unknown(rows) if self.used.pass_length else rows):
                 self._known.add(new)
-                self.used = Used(self._count, self._digest, *self.used[2:])
+                self.used = Used(self.count, self._digest, *self.used[2:])
 
 
 def is_shuffle_of(
-    used: Used, rows: np.ndarray | None, first: Leaves, new_pass: Callable[[], Iterator[Leaves]]
+    used: Used,
+    rows: np.ndarray | None,
+    quiet: int,
+    first: Leaves,
+    new_pass: Callable[[], Iterator[Leaves]],
 ) -> bool:
-    """Whether passes hold the sorted `rows` that were used. One may drop some, or repeat some."""
+    """Whether passes hold the sorted `rows` that were used. One may drop some, or repeat some.
+
+    They may hold others too, unless the `quiet` batches that brought none would have met them.
+    """
     earlier = used[2:] if used.pass_length else used[:2]
     if rows is None:
         return digest_of(first, new_pass()) == earlier
     is_missing, passes = np.ones(len(rows), bool), list[tuple[int, int]]()
+    others, quiet_passes = set[int](), quiet // max(1, used.pass_length)
 
     def see(found: np.ndarray) -> None:
-        places = rows.searchsorted(found)
-        is_missing[places[rows.take(places, mode="clip") == found]] = False
+        is_known = rows.take(places := rows.searchsorted(found), mode="clip") == found
+        is_missing[places[is_known]] = False
+        if len(others) < UNLIKELY:
+            others.update(found[~is_known].tolist())
 
     while len(rows) and len(passes) < MOST_PASSES:
         before = is_missing.sum()
         passes.append(this := digest_of(first, new_pass(), see))
         if this[0] < earlier[0] or (used.pass_length and this[0] > earlier[0]):
+            return False
+        if len(others) * quiet_passes >= UNLIKELY:
             return False
         if this == earlier and not is_missing.any():
             return True
