@@ -43,6 +43,7 @@ FUNCTIONS = {
         "erf",
         "erfc",
         "log2",
+        "lgamma",
         "fma",
     ]
 }

@@ -14,7 +14,7 @@ from jaxdescent.compiler.expressions import COMPARISONS, TRUE, Expr, is_float, m
 from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine, Store, is_varying
 from jaxdescent.compiler.reuse import allocate
 from jaxdescent.compiler.vector_math import EXPANSIONS, expand
-from jaxdescent.core.errors import UnsupportedError
+from jaxdescent.core.errors import UnevenLoopError
 
 ALIGNMENT = 64
 # For floats, signed integers and unsigned ones.
@@ -386,7 +386,7 @@ class AcrossLanes(Emitter[Value]):
                 self.nest(statement)
                 continue
             if self._is_vector(statement.flag):
-                raise UnsupportedError("while with a condition that differs between runs")
+                raise UnevenLoopError("while with a condition that differs between runs")
             label = f"while{self.fresh()}"
             self.lines += [f"br label %{label}", f"{label}:"]
             flag = self._load(statement.flag, Value("0", "int64", False))

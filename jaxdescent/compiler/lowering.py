@@ -8,6 +8,7 @@ import numpy as np
 from jaxdescent.compiler import indexing
 from jaxdescent.compiler.elementwise import ELEMENTWISE, FUNCTIONS, convert, operation_on
 from jaxdescent.compiler.expressions import (
+    TRUE,
     ZERO,
     Expr,
     apply,
@@ -289,11 +290,15 @@ class _Lowering:
 
     def _while(self, node: Node, starts: list[Value]) -> None:
         test, body, ends = (node.attributes[name] for name in ("test", "body", "ends"))
+        is_reached = TRUE
+        for which, number in node.attributes["branches"]:
+            is_reached &= self.values[which](()).apply("EQ", number)
         shapes, carries = [*ends, node], [*map(_buffer, ends), _buffer(node)]
 
         def carry(values: list[Value]) -> list[Value]:
             # All are read before any is written, since one may be made from another.
-            values = [*values, *self.region(test, values)]
+            (is_due,) = self.region(test, values)
+            values = [*values, lambda index: is_due(index) & is_reached]
             held = list(map(self.stored, shapes, values))
             return list(map(self.write, carries, shapes, held))[:-1]
 

@@ -13,6 +13,7 @@ from jaxdescent.core.errors import UnsupportedError
 
 _BEYOND_A_LIMIT = {  # smaller ones were decomposed
     "sort": f"a sort of over {LONGEST_SORT} elements",
+    "top_k": f"top_k among over {LONGEST_SORT} elements",
     "potrf": f"a Cholesky factorization of over {LARGEST_MATRIX} rows",
     "trsm": f"a triangular solve of over {LARGEST_MATRIX} rows",
 }
@@ -105,8 +106,21 @@ def _combiner(op: Any) -> str:
     raise UnsupportedError(f"{_name(op)} with a custom combiner")
 
 
+def _only_counts(test: Region, body: Region) -> bool:
+    """Whether it is a scan: `while i < constant: i += 1`."""
+    (check,) = test.results
+    if check.attributes.get("direction") != "LT" or check.operands[1].op != "constant":
+        return False
+    for counter, before, after in zip(test.arguments, body.arguments, body.results, strict=True):
+        if counter is check.operands[0] and after.op == "add" and counter.dtype.startswith("int"):
+            start, step = after.operands
+            return start is before and step.op == "constant" and step.attributes["value"] == 1
+    return False
+
+
 class _Reader:
     def __init__(self, module: Any):
+        self._branches: tuple[tuple[Node, int], ...] = ()  # around the operation that is read
         operations = [view.operation for view in module.body.operations]
         self.functions = {
             op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"
@@ -143,13 +157,19 @@ class _Reader:
             return self.inline(self.functions[callee].regions[0], operands, ChainMap(), nodes)
         if name == "while":
             return self._while(op, operands, scope, nodes)
+        if name == "custom_call" and "lgamma" in op.attributes["call_target_name"].value:
+            name = "lgamma"  # JAX's own lowerings bring it in after the decompositions
         if name == "custom_call":
             target = op.attributes["call_target_name"].value
             known = (words for word, words in _BEYOND_A_LIMIT.items() if word in target)
             raise UnsupportedError(next(known, f"custom_call {target}"))
         if name == "case":
             # As under vmap, every branch runs and the results are selected.
-            branches = [self.inline(region, [], scope, nodes) for region in op.regions]
+            branches, outer = [], self._branches
+            for number, region in enumerate(op.regions):
+                self._branches = (*outer, (operands[0], number))
+                branches.append(self.inline(region, [], scope, nodes))
+            self._branches = outer
             choices = zip(op.results, *branches, strict=True)
             made = [_node("case", value, [*operands, *options]) for value, *options in choices]
         elif name == "reduce" and len(op.results) == 2:
@@ -160,11 +180,8 @@ class _Reader:
             combiner = {"combiner": _combiner(op)} if op.regions else {}
             made = [_node(name, op.results[0], operands, **_attributes(op), **combiner)]
         else:
-            raise UnsupportedError(
-                f"{name} over several arrays"
-                if len(op.results) > 1
-                else _BEYOND_A_LIMIT.get(name, name)
-            )
+            several = f"{name} over several arrays" if len(op.results) > 1 else name
+            raise UnsupportedError(_BEYOND_A_LIMIT.get(name, several))
         nodes += made
         return made
 
@@ -194,6 +211,8 @@ class _Reader:
         body.results = [body.results[i] for i in changing]
         ends = {i: _node("argument", op.results[i]) for i in changing}
         attributes = {"test": test, "body": body, "ends": list(ends.values())}
+        # In a branch that is not taken, a loop that does not just count might never end.
+        attributes["branches"] = () if _only_counts(test, body) else self._branches
         nodes.append(Node("while", (), "bool", tuple(starts[i] for i in changing), attributes))
         return [ends.get(i, start) for i, start in enumerate(starts)]
 

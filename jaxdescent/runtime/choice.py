@@ -170,7 +170,7 @@ def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
     """With vectors across lanes, or inside each: whichever is faster."""
     inside, across, cost = _inside(job, machine), _across(job, machine), step_cost(job)
     # Only a lane that runs alone can take a loop for as long as it likes.
-    is_free = "while" in job.program.operation_names
+    is_free = job.has_hidden_loop or "while" in job.program.operation_names
     room = min(
         _lanes_that_fit(job, machine),
         machine.widest,
@@ -185,11 +185,13 @@ def _cpu_engine(job: Job, machine: Machine) -> CpuEngine:
     return min(across, inside, key=lambda engine: _job_seconds(job, engine, machine))
 
 
-def gpu_engine(job: Job, machine: Machine) -> GpuEngine:
+def gpu_engine(job: Job, machine: Machine, asked: str) -> GpuEngine:
     cost, devices = step_cost(job), machine.devices[: min(pooled_lanes(job), machine.widest)]
     card = card_of(devices[0])
     needed = lane_bytes(job) + cost.peak_bytes - gathered_bytes(job)
-    if needed > card.shared_bytes:
+    # What batch descent makes of its rows can go to device memory, if XLA is not to have the job.
+    may_spill = asked == "fused" and not job.timeline.batching.size
+    if needed > card.shared_bytes and not (may_spill and 2 * lane_bytes(job) < card.shared_bytes):
         raise UnsupportedError(
             f"a step that needs {needed:,} bytes, in {card.shared_bytes:,} of shared memory"
         )
@@ -219,7 +221,7 @@ def choose_engine(job: Job, machine: Machine, asked: str) -> tuple[Engine, str]:
         if asked == "auto" and not FUSED_ON_GPU:
             return xla, "the fused kernel is unproved on a GPU"
         reason = "it was asked for" if asked == "fused" else "a lane fits in shared memory"
-        return gpu_engine(job, machine), reason
+        return gpu_engine(job, machine, asked), reason
     fused, cost = _cpu_engine(job, machine), step_cost(job)
     if asked == "fused":
         return fused, "it was asked for"

@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from jaxdescent.backends.gpu import GpuEngine
-from jaxdescent.core.errors import Halted, UnsupportedError
+from jaxdescent.core.errors import Halted, UnevenLoopError, UnsupportedError
 from jaxdescent.core.timeline import ceil_div
 from jaxdescent.runtime.checkpoint import Checkpoint
 from jaxdescent.runtime.choice import arrange
@@ -143,7 +143,11 @@ def run_job(job: Job, config: Config, machine: Machine, earlier: Earlier, view: 
             except KeyboardInterrupt as stop:
                 ledger.interruption = stop
             except UnsupportedError as error:
-                refusal, ledger = _refusal(error, config), earlier.ledger(job, config)
+                if isinstance(error, UnevenLoopError) and not job.has_hidden_loop:
+                    job = replace(job, has_hidden_loop=True)
+                else:
+                    refusal = _refusal(error, config)
+                ledger = earlier.ledger(job, config)
                 continue
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
                 if is_out_of_memory(error) and 0 < engine.width // 2 < machine.widest:

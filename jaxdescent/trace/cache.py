@@ -48,14 +48,14 @@ def cached[T](what: Hashable, args: Any, build: Callable[[], T]) -> T:
             with _without_collections():
                 found = build()
         except UnsupportedError as error:  # finding that out again would cost as much
-            found = UnsupportedError(*error.args)
+            found = type(error)(*error.args)
     with _lock:
         PROGRAMS.pop(key, None)
         PROGRAMS[key] = found
         if len(PROGRAMS) > MOST_PROGRAMS:
             del PROGRAMS[next(iter(PROGRAMS))]
     if isinstance(found, UnsupportedError):
-        raise UnsupportedError(*found.args)
+        raise type(found)(*found.args)
     return found
 
 

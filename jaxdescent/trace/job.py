@@ -56,6 +56,7 @@ class Job:
     opt_state: Any  # its structure, with a `Slot` into the leaves of a `Lane` for each of its own
     typical_round: tuple[int, int] | None  # the trials and seeds to plan for, if not its own
     dropped: np.ndarray | None = None  # the settings that were pruned on folds of another size
+    has_hidden_loop: bool = False  # one of its own length, which JAX brings in as it lowers
     mixes_seeds: bool = False  # whether lanes with different batches may share a tile
     mixes_folds: bool = False
 

@@ -204,6 +204,16 @@ def test_a_whole_sweep(problem, options, has_block, sources, as_if_on_an_a100):
         assert_compiles_without_spills(source)
 
 
+def test_batch_descent_on_rows_that_outgrow_shared_memory(sources, as_if_on_an_a100):
+    rows = np.random.default_rng(0).standard_normal((20_003, 3), np.float32)
+    fused, xla = (
+        jd.fit(lambda w, x: jnp.cos(x @ w).mean(), np.ones(3), rows, epochs=2, engine=e)
+        for e in ("fused", "xla")
+    )
+    assert sources
+    chex.assert_trees_all_close(fused.history, xla.history, rtol=1e-4)
+
+
 def test_what_does_not_fit_in_shared_memory_is_refused(as_if_on_an_a100):
     with pytest.raises(ValueError, match="shared memory"):
         jd.sweep(lambda w: w @ w, np.ones(10**5), learning_rates=[1, 2], steps=1, engine="fused")

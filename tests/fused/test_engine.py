@@ -122,3 +122,14 @@ def test_rounding_in_a_long_validation_does_not_fail_a_sound_kernel():
     (params, data), held_out = regression(rows=64), regression(rows=10_000, seed=1)[1]
     options = {"learning_rates": RATES, "batch_size": 8, "epochs": 2, "patience": 3}
     assert jd.sweep(line_loss, params, data, validation=held_out, **options).engine == "fused"
+
+
+def test_draws_that_jax_expands_into_loops():
+    def noisy(w, key):
+        return ((w - jax.random.gamma(key, 2.0, (3,)) - jax.random.poisson(key, 3.0)) ** 2).sum()
+
+    fused, xla = (
+        jd.sweep(noisy, np.zeros(3), learning_rates=RATES, steps=5, engine=e)
+        for e in ("fused", "xla")
+    )
+    np.testing.assert_allclose(fused.loss, xla.loss, rtol=1e-4)

@@ -1,5 +1,7 @@
 """The adapter and each pass, by what they leave behind."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,3 +141,23 @@ def test_narrow_rows_are_transposed_once_for_all_the_loops():
     np.testing.assert_allclose(run_fused(descend, lanes, rows, pack=1), expected, rtol=1e-4)
     routine = targets.inside_a_lane(routine_of(descend, lanes[0], rows)[0], 16, 32, 1)
     assert "gather" not in InsideALane(routine, 16).module("x86_64")
+
+
+def test_a_loop_takes_no_turn_in_a_branch_that_is_not_taken():
+    def doublings(v):  # it would never end for a negative one
+        return jax.lax.while_loop(lambda c: c[0] < 9, lambda c: (2 * c[0], c[1] + 1), (v, 0))[1]
+
+    def guarded(x, _):
+        return jax.lax.map(lambda v: jax.lax.cond(v > 0, doublings, lambda _: -1, v), x)
+
+    lanes = np.array([[1, -1, 5], [0, 9, 2]], np.float32)
+    assert run_fused(guarded, lanes, pack=1).tolist() == [[4, -1, 1], [-1, 0, 3]]
+
+
+def test_a_scan_in_a_branch_still_runs_across_lanes():
+    def guarded(x, _):
+        cubed = functools.partial(jax.lax.fori_loop, 0, 3, lambda _, v: v * x)
+        return jax.lax.cond(x > 0, cubed, lambda v: v, 1.0)
+
+    lanes = np.arange(-4, 4, dtype=np.float32)
+    assert run_fused(guarded, lanes).tolist() == [1, 1, 1, 1, 1, 1, 8, 27]
