@@ -160,7 +160,8 @@ def _across(job: Job, machine: Machine) -> CpuEngine:
         # A tiny step mostly waits, for its rows and for its own results. More lanes share the wait.
         while pack < 4 * vector and 2 * pack <= widest:
             pack *= 2
-    outgrown = min(1, pack * (lane_bytes(job) + cost.peak_bytes) / 2**22)  # the caches
+    held = pack * (lane_bytes(job) + cost.peak_bytes)
+    outgrown = min(1, held / 2**22) + min(1, held / 2**25)  # a core's cache, then the shared one
     seconds = cost.flops * 4.8e-12 + cost.elements * (2e-11 + 4e-11 * outgrown)
     seconds = seconds * 16 * ceil_div(pack, vector) + cost.operations * 1.5e-9
     return _in_tiles(job, machine, pack, seconds / pack + gathered_bytes(job) * 8e-11)

@@ -68,9 +68,9 @@ def start_digests(job: Job) -> np.ndarray:
 
 def _start_figures(job: Job) -> list[float]:
     """Sums over the first start, with signs and without. Rounding hardly moves them."""
-    leaves = [x[0].real.astype(float).ravel() for x in jax.tree.leaves(job.starts)]
-    signed = sum(x.dot(np.arange(len(x)) % 7 + 1.0) for x in leaves)
-    return np.nan_to_num([signed, sum(np.abs(x).sum() for x in leaves)]).tolist()
+    firsts = (x[0].real.astype(float).ravel() for x in jax.tree.leaves(job.starts))
+    values = np.concatenate([x[np.isfinite(x)] for x in firsts])
+    return [float((values * (np.arange(len(values)) % 7 + 1)).sum()), float(np.abs(values).sum())]
 
 
 def starts_alike(earlier: dict[str, Any], call: dict[str, Any]) -> bool:
