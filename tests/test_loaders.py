@@ -214,6 +214,16 @@ def test_rows_added_within_the_dropped_batch_are_seen(epochs, added):
         run(1, 202 + added, 1, resume=first)
 
 
+def test_many_added_rows_are_seen_after_two_epochs():
+    def run(seed, count, **call):
+        return jd.fit(distance, 0.0, dropping_last(seed, np.arange(float(count)), 64), **call)
+
+    first = run(0, 1990, epochs=2)
+    assert run(1, 1990, epochs=3, resume=first).steps == 93
+    with pytest.raises(ValueError, match="different data"):
+        run(1, 2030, epochs=3, resume=first)
+
+
 def test_a_loader_that_changes_only_in_a_later_epoch_is_other_data():
     def loader(late):
         passes = iter([EPOCH, EPOCH, late, EPOCH])

@@ -117,7 +117,8 @@ class Ledger:
 
     def progress(self, *running: Paused) -> Progress:
         job, call = self.job, self.call | {"seconds": self.seconds, "keeps_state": self.keeps_state}
-        call |= {"used": list(job.loader.used), "quiet": job.loader.quiet} if job.loader else {}
+        if job.loader:
+            call |= {"used": list(job.loader.used), "most_unmet": job.loader.most_unmet}
         paused = together([*self._paused, *running])
         return Progress(
             call,

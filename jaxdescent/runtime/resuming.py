@@ -147,7 +147,7 @@ def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> boo
     if call["first_batch"] != ledger.call["first_batch"]:
         loader.is_reshuffled = True
         loader.furthest = max(loader.furthest, int(progress.outcome.steps.max()))
-        if (has_rows := loader.has_rows(used, progress.rows, call["quiet"])) and adds_runs:
+        if (has_rows := loader.has_rows(used, progress.rows, call["most_unmet"])) and adds_runs:
             raise ValueError(OTHER_ORDER)
         ledger.call["first_batch"] = None  # no one order gives the batches of its runs
         return has_rows

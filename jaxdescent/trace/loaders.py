@@ -185,11 +185,10 @@ class Loader:
             yield self._place.read(batch, number)
 
     @property
-    def quiet(self) -> int:
-        """The batches that the latest runs have had since the last one with a new row."""
-        return self._place.tally.count - self._place.tally.used.batches
+    def most_unmet(self) -> int | None:
+        return self._place.tally.most_unmet
 
-    def has_rows(self, used: Used, rows: np.ndarray | None, quiet: int) -> bool:
+    def has_rows(self, used: Used, rows: np.ndarray | None, most_unmet: int | None) -> bool:
         """Whether it is the data that earlier runs `used`, shuffled anew."""
         is_known = used == self.used and (rows is None or not len(self.rows.unknown(rows)))
         self.used, most = self.used.joined(used), self.length or max(SEARCHED, used.batches + 1)
@@ -199,7 +198,7 @@ class Loader:
             or is_shuffle_of(
                 used,
                 rows,
-                quiet,
+                most_unmet,
                 self.first.leaves,
                 lambda: itertools.islice(self._another_pass(), most),
             )

@@ -13,7 +13,7 @@ from jaxdescent.core.state import Leaves
 _PIECE_BYTES = 2**18  # hashed at once
 MOST_ROWS = 2**21  # whose digests are kept, so that an endless stream takes bounded memory
 MOST_PASSES = 24  # of a new shuffle, in which they are looked for
-UNLIKELY = 4  # rows that are new, times the passes in a row that had missed them
+FEW = 4  # new rows that chance could bring just after a pass that brought none
 
 
 class Used(NamedTuple):
@@ -130,6 +130,7 @@ class Tally:
         self.count = self._digest = 0
         self.pass_length = 0  # of the first, once it has ended
         self.used = Used()
+        self._news = deque[tuple[int, int]](maxlen=2**16)  # when rows were new, and how many
 
     @property
     def fetched(self) -> int:
@@ -150,38 +151,48 @@ class Tally:
             self.count, self._digest = self.count + more, _plus(self._digest, rows)
             if len(new := self._known.unknown(rows) if self.used.pass_length else rows):
                 self._known.add(new)
+                self._news.append((self.count, len(new)))
                 self.used = Used(self.count, self._digest, *self.used[2:])
+
+    @property
+    def most_unmet(self) -> int | None:
+        """The most rows that a new shuffle of the same data could add, once a pass has ended."""
+        if not self.used.pass_length:
+            return None
+        quiet_passes = (self.count - self.used.batches) // self.pass_length
+        if quiet_passes:
+            return (FEW - 1) // quiet_passes
+        return FEW + 2 * sum(
+            rows for end, rows in self._news if end > self.count - self.pass_length
+        )
 
 
 def is_shuffle_of(
     used: Used,
     rows: np.ndarray | None,
-    quiet: int,
+    most_unmet: int | None,
     first: Leaves,
     new_pass: Callable[[], Iterator[Leaves]],
 ) -> bool:
-    """Whether passes hold the sorted `rows` that were used. One may drop some, or repeat some.
-
-    They may hold others too, unless the `quiet` batches that brought none would have met them.
-    """
+    """Whether passes hold the sorted `rows` that were used. One may drop some, or repeat some."""
     earlier = used[2:] if used.pass_length else used[:2]
     if rows is None:
         return digest_of(first, new_pass()) == earlier
     is_missing, passes = np.ones(len(rows), bool), list[tuple[int, int]]()
-    others, quiet_passes = set[int](), quiet // max(1, used.pass_length)
+    unmet = set[int]()
 
     def see(found: np.ndarray) -> None:
         is_known = rows.take(places := rows.searchsorted(found), mode="clip") == found
         is_missing[places[is_known]] = False
-        if len(others) < UNLIKELY:
-            others.update(found[~is_known].tolist())
+        if most_unmet is not None and len(unmet) <= most_unmet and len(passes) < 2:
+            unmet.update(found[~is_known].tolist())
 
     while len(rows) and len(passes) < MOST_PASSES:
         before = is_missing.sum()
         passes.append(this := digest_of(first, new_pass(), see))
         if this[0] < earlier[0] or (used.pass_length and this[0] > earlier[0]):
             return False
-        if len(others) * quiet_passes >= UNLIKELY:
+        if most_unmet is not None and len(unmet) > most_unmet:
             return False
         if this == earlier and not is_missing.any():
             return True
