@@ -1,3 +1,5 @@
+import sys
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -161,7 +163,8 @@ def test_indexing_needs_every_axis():
         result[2, 0]
 
 
-def test_progress_is_shown_only_when_wanted(capsys):
+def test_progress_is_shown_only_when_wanted(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)  # to import it is not to be in a notebook
     sweep_q([0.1], steps=3)
     assert capsys.readouterr().err == ""
     sweep_q([0.1], steps=3, progress=True)

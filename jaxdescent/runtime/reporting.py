@@ -12,7 +12,8 @@ from jaxdescent.trace.job import Job
 
 
 def progress_bar(job: Job, progress: bool | None) -> Any:
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+    watched = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
     return tqdm(
         total=job.lanes * job.timeline.steps,
         unit="step",
@@ -20,7 +21,7 @@ def progress_bar(job: Job, progress: bool | None) -> Any:
         delay=0 if progress else 1,
         leave=False,
         # A notebook paints the other stream as an error.
-        file=sys.stdout if "ipykernel" in sys.modules else sys.stderr,
+        file=sys.stdout if in_notebook else sys.stderr,
         disable=not (watched if progress is None else progress),
     )
 
