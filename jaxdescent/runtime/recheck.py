@@ -80,8 +80,10 @@ def _takes_its_course(job: Job, progress: Progress, rerun: Callable[[Job], Outco
 
     saved, (ours,) = losses[settings], course(np.zeros(1))
     is_off = (gap(saved) > 1e-3).any(axis=1)
-    if not is_off.any() or (is_off[0] and "version_1" not in call):
-        return not is_off.any()
+    if not is_off.any():
+        return True
+    if is_off[0] and "version_1" not in call:
+        return False
     # Rounding can grow. Runs whose rates differ about as little show by how much.
     spread = np.maximum.accumulate(gap(course(NUDGES)).max(axis=0), axis=1)
     return bool(((gap(saved) - 1e-3) / 5 <= spread).all())

@@ -48,6 +48,12 @@ def _plus(digest: int, rows: np.ndarray) -> int:
     return (digest + int(rows.sum())) % 2**64
 
 
+def _look_up(rows: np.ndarray, ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The place of each row among the ordered ones, and whether it is there."""
+    places = ordered.searchsorted(rows)
+    return places, ordered.take(places, mode="clip") == rows
+
+
 class _Hasher:
     """Hashes many small batches at once. It copies each, since a loader may reuse its arrays."""
 
@@ -97,7 +103,7 @@ class KnownRows:
     def _outside_runs(self, rows: np.ndarray) -> np.ndarray:
         rows = np.sort(rows)
         for run in self._runs:
-            rows = rows[run.take(run.searchsorted(rows), mode="clip") != rows]
+            rows = rows[~_look_up(rows, run)[1]]
         return rows
 
     def _sort(self) -> None:
@@ -182,7 +188,7 @@ def is_shuffle_of(
     unmet = set[int]()
 
     def see(found: np.ndarray) -> None:
-        is_known = rows.take(places := rows.searchsorted(found), mode="clip") == found
+        places, is_known = _look_up(found, rows)
         is_missing[places[is_known]] = False
         if most_unmet is not None and len(unmet) <= most_unmet and len(passes) < 2:
             unmet.update(found[~is_known].tolist())
