@@ -1,4 +1,5 @@
 import itertools
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -169,59 +170,64 @@ def test_a_pass_that_has_grown_is_other_data():
     assert_allclose(longer.params["w"], by_optax(EPOCH[:2] * 3), rtol=1e-5)
 
 
-@pytest.mark.parametrize("dropped", [0, 2])
-def test_a_new_shuffle_may_drop_rows_but_not_change_one(dropped):
-    def loader(seed, y):
-        rng = np.random.default_rng(seed)
-        orders = (rng.permutation(22)[dropped:] for _ in itertools.count())
-        return lambda: [(DATA[0][rows], y[rows]) for rows in np.array_split(next(orders), 10)]
-
-    first = fit(loader(0, DATA[1]), epochs=2)
-    assert fit(loader(1, DATA[1]), epochs=3, resume=first).steps == 30
-    for row in np.random.default_rng(0).permutation(22)[-3:]:  # of the first pass
-        with pytest.raises(ValueError, match="different data"):
-            fit(loader(1, DATA[1] + (np.arange(22) == row)), epochs=3, resume=first)
-
-
 def dropping_last(seed, values, size):
     rng = np.random.default_rng(seed)
     return lambda: list(rng.permutation(values)[: len(values) // size * size].reshape(-1, size))
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_every_row_that_was_used_must_be_found_again(seed, tmp_path):
-    def run(seed, values):
-        data = dropping_last(seed, values, 9000)
-        return jd.fit(distance, 0.0, data, epochs=12, checkpoint=tmp_path)
+def on_values(seed, values, size, **call):
+    return jd.fit(distance, 0.0, dropping_last(seed, values, size), **call)
 
-    values = np.arange(50_000.0)
-    first, order = run(0, values), np.random.default_rng(0).permutation(50_000)
-    assert run(seed, values).params == first.params
-    for row in order[[100, 20_000, 44_999, -1]]:  # the first pass dropped the last of these
+
+@pytest.mark.parametrize("steps", [3, 4, 8, 10])
+def test_a_new_shuffle_must_hold_every_row_that_was_used(steps):
+    values = np.arange(40.0)
+    run = on_values(0, values, 10, steps=steps)
+    for seed in 1, 2:  # and what has been resumed can be resumed again
+        row = np.random.default_rng(0).permutation(40)[29]
         with pytest.raises(ValueError, match="different data"):
-            run(seed, values + 0.5 * (values == row))
+            on_values(seed, values + 0.5 * (values == row), 10, steps=run.steps + 3, resume=run)
+        run = on_values(seed, values, 10, steps=run.steps + 3, resume=run)
+    assert run.steps == steps + 6
 
 
-@pytest.mark.parametrize(("epochs", "added"), [(20, 1), (5, 6)])
-def test_rows_added_within_the_dropped_batch_are_seen(epochs, added):
-    def run(seed, count, more=0, **call):
-        data = dropping_last(seed, np.arange(float(count)), 10)
-        return jd.fit(distance, 0.0, data, epochs=epochs + more, **call)
+def test_rows_that_are_dropped_at_random_need_a_seed_or_the_callers_word():
+    values = np.arange(42.0)
+    first = on_values(0, values, 10, epochs=5)
+    unbroken = on_values(0, values, 10, epochs=6)
+    for more in {}, {"assume_same": "data"}:
+        assert on_values(0, values, 10, epochs=6, resume=first, **more).params == unbroken.params
+    for seed, other in (1, values), (0, np.arange(43.0)):
+        with pytest.raises(ValueError, match=r"different data.*seed it or pass assume_same='data'"):
+            on_values(seed, other, 10, epochs=6, resume=first)
+    assert on_values(1, values, 10, epochs=6, resume=first, assume_same=["data"]).steps == 24
 
-    first = run(0, 202)
-    assert run(1, 202, 1, resume=first).steps == first.steps + 20
-    with pytest.raises(ValueError, match="different data"):
-        run(1, 202 + added, 1, resume=first)
+
+def test_a_stream_that_is_vouched_for_goes_on_from_where_it_stands():
+    first = fit(iter(EPOCH[:1] * 4), steps=4)
+    run = fit(iter(EPOCH[1:]), steps=6, resume=first, assume_same="data")
+    assert_allclose(run.params["w"], by_optax(EPOCH[:1] * 4 + EPOCH[1:]), rtol=1e-5)
+    with pytest.raises(ValueError, match=r"assume_same is True.*'data'"):
+        fit(iter(EPOCH), steps=6, resume=first, assume_same=True)
 
 
-def test_many_added_rows_are_seen_after_two_epochs():
-    def run(seed, count, **call):
-        return jd.fit(distance, 0.0, dropping_last(seed, np.arange(float(count)), 64), **call)
+def test_the_same_rows_drawn_with_other_weights_are_other_data():
+    def sampler(seed, weights):
+        rng = np.random.default_rng(seed)
+        return lambda: list(rng.choice([0.0, 1.0], (4, 50), p=weights))
 
-    first = run(0, 1990, epochs=2)
-    assert run(1, 1990, epochs=3, resume=first).steps == 93
-    with pytest.raises(ValueError, match="different data"):
-        run(1, 2030, epochs=3, resume=first)
+    for steps in 3, 12:
+        first = jd.fit(distance, 0.0, sampler(0, [0.5, 0.5]), steps=steps)
+        with pytest.raises(ValueError, match="different data"):
+            jd.fit(distance, 0.0, sampler(1, [0.9, 0.1]), steps=steps, resume=first)
+
+
+def test_a_fixed_order_is_not_a_shuffle():
+    values = np.arange(40.0)
+    in_order, shuffled = (lambda: list(values.reshape(4, 10))), dropping_last(0, values, 10)
+    for before, after in (in_order, shuffled), (shuffled, in_order):
+        with pytest.raises(ValueError, match="different data"):
+            jd.fit(distance, 0.0, after, epochs=2, resume=jd.fit(distance, 0.0, before, epochs=2))
 
 
 def test_a_loader_that_changes_only_in_a_later_epoch_is_other_data():
@@ -230,39 +236,27 @@ def test_a_loader_that_changes_only_in_a_later_epoch_is_other_data():
         return lambda: next(passes)
 
     changed = [(x, y + 1) for x, y in EPOCH]
-    first = fit(loader(changed), steps=9)
-    assert fit(loader(changed), steps=12, resume=first).steps == 12
-    with pytest.raises(ValueError, match="different data"):
-        fit(loader(EPOCH), steps=12, resume=first)
+    for before, after in (changed, EPOCH), (EPOCH, changed):
+        first = fit(loader(before), steps=9)
+        assert fit(loader(before), steps=12, resume=first).steps == 12
+        with pytest.raises(ValueError, match="different data"):
+            fit(loader(after), steps=9, resume=first)
 
 
-@pytest.mark.parametrize(("size", "seed"), [(10, 0), (10, 1), (12, 0), (12, 1)])
-def test_past_the_rows_that_are_kept_only_an_exact_match_goes_on(size, seed, monkeypatch):
-    def run(seed, values, epochs, **more):
-        return jd.fit(distance, 0.0, dropping_last(seed, values, size), epochs=epochs, **more)
-
+def test_past_the_rows_that_are_kept_a_new_shuffle_goes_on_only_from_a_whole_pass(monkeypatch):
     monkeypatch.setattr(tally, "MOST_ROWS", 16)
     values = np.arange(40.0)
-    first = run(0, values, 2)
-    assert first.progress[0].rows is None
+    whole, part = (on_values(0, values, 10, steps=steps) for steps in (8, 7))
+    assert on_values(1, values, 10, steps=9, resume=whole).steps == 9
+    assert on_values(0, values, 10, steps=9, resume=part).steps == 9
     with pytest.raises(ValueError, match="different data"):
-        run(seed, values + 0.5 * (values == 7), 3, resume=first)
-    if (size, seed) == (12, 1):  # it drops other rows
-        with pytest.raises(ValueError, match="different data"):
-            run(seed, values, 3, resume=first)
-    else:
-        assert run(seed, values, 3, resume=first).steps == 3 * (40 // size)
+        on_values(1, values, 10, steps=9, resume=part)
 
 
-@given(st.lists(st.lists(st.integers(0, 40), max_size=12), max_size=12))
-def test_known_rows_are_a_set(pieces):
-    known, truth = tally.KnownRows(), set()
-    for piece in pieces:
-        rows = np.array(piece, np.uint64)
-        assert set(known.unknown(rows).tolist()) == set(piece) - truth
-        known.add(rows)
-        truth |= set(piece)
-    assert known.all().tolist() == sorted(truth)
+@given(st.lists(st.integers(0, 5), max_size=6), st.lists(st.integers(0, 5), max_size=12))
+def test_rows_are_found_as_often_as_they_were_used(rows, others):
+    arrays = (np.array(x, np.uint64) for x in (rows, others))
+    assert tally.are_among(*arrays) == (Counter(rows) <= Counter(others))
 
 
 def test_new_runs_need_the_order_that_the_others_had():

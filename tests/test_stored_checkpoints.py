@@ -92,7 +92,7 @@ def test_another_jax_sees_a_schedule_that_differs_only_later(late):
 
     first = as_of_another_jax(run(150, 200))
     assert run(150, 250, resume=first).params == run(150, 250).params
-    with pytest.raises(ValueError, match=r"different.*jax version"):
+    with pytest.raises(ValueError, match=r"different.*under jax 0.1"):
         run(180, 250, resume=first)
 
 
@@ -109,8 +109,30 @@ def test_another_jax_may_round_a_chaotic_run_in_another_way_unless_it_is_the_bes
     assert abs(other.history.loss - first.history.loss).max() > 0.1
     assert in_a_double_well(1.0000002, 210, [0.1, 0.95], resume=first).steps.min() == 210
     first = as_of_another_jax(in_a_double_well(1.0, 200, [0.95]))
-    with pytest.raises(ValueError, match=r"with jax==0.1 if it has not changed"):
+    with pytest.raises(ValueError, match="use that version or pass assume_same='code'"):
         in_a_double_well(1.0000002, 210, [0.95], resume=first)
+    assert in_a_double_well(1.0000002, 210, [0.95], resume=first, assume_same="code").steps == 210
+
+
+def test_no_word_of_the_callers_passes_what_can_be_seen_to_differ():
+    first, both = in_a_double_well(1.0, 20, [0.1]), ["code", "data"]
+    with pytest.raises(ValueError, match="different loss"):
+        in_a_double_well(2.0, 20, [0.1], resume=first, assume_same=both)
+
+
+def test_another_jax_sees_a_change_to_any_one_run():
+    def sweep(odd_one, **more):
+        call = {"optimizer": "sgd", "learning_rates": [0.1], "grid": {"k": np.arange(40.0)}}
+
+        def loss(w, k):  # the same at the start and at rest
+            return (w - 3) ** 2 + (k == odd_one) * (w * (3 - w)) ** 2 / 20
+
+        return jd.sweep(loss, 0.0, steps=100, **call, **more)
+
+    first = as_of_another_jax(sweep(-1))
+    assert sweep(-1, resume=first).steps.min() == 100
+    with pytest.raises(ValueError, match="different loss"):
+        sweep(38, resume=first)
 
 
 def test_another_jax_sees_a_schedule_that_differs_after_the_best_run_has_come_to_rest():
@@ -118,7 +140,7 @@ def test_another_jax_sees_a_schedule_that_differs_after_the_best_run_has_come_to
         call = {"optimizer": "sgd", "schedule": lambda s: 1 - 0.5 * (s > at), "steps": 200}
         return jd.sweep(lambda w: (w - 3) ** 2, 0.0, learning_rates=[0.005, 0.5], **call, **more)
 
-    with pytest.raises(ValueError, match=r"different.*jax version"):
+    with pytest.raises(ValueError, match=r"different.*under jax 0.1"):
         sweep(180, resume=as_of_another_jax(sweep(150)))
 
 
@@ -143,7 +165,7 @@ def test_another_jax_sees_what_acts_late_or_beside_the_loss(before, after):
     def run(**more):
         return jd.minimize(lambda w: (w - 3) ** 2, 0.0, learning_rate=0.01, steps=400, **more)
 
-    with pytest.raises(ValueError, match=r"different.*jax version"):
+    with pytest.raises(ValueError, match=r"different.*under jax 0.1"):
         run(resume=as_of_another_jax(run(**before)), **after)
 
 
@@ -163,5 +185,5 @@ def test_a_result_of_another_jax_goes_on_if_it_begins_alike():
 
     first = as_of_another_jax(run(4), "loss")
     assert run(8, resume=first).params == run(8).params
-    with pytest.raises(ValueError, match=r"different loss; jax version \(0.1\)"):
+    with pytest.raises(ValueError, match=r"different loss\. .*under jax 0.1"):
         run(8, power=3, resume=first)

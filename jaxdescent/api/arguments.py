@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,9 @@ from jaxdescent.trace.checks import non_negative, one_of, whole_number
 from jaxdescent.trace.config import SETTABLE, Config, checked_settable
 from jaxdescent.trace.data import read_held_out, read_rows
 from jaxdescent.trace.folds import read_folds
-from jaxdescent.trace.loaders import Loader, is_loader, joined
+from jaxdescent.trace.loaders import Loader
 from jaxdescent.trace.signatures import asks_for_step, requests
+from jaxdescent.trace.sources import is_loader, joined
 
 MOST_SEEDS = 2**20
 DEFAULT_HALVINGS = 3
@@ -216,6 +217,9 @@ def checked(given: Mapping[str, Any], settings: Collection[str]) -> Config:
     args["average"] = read_average(args["average"])
     if not isinstance(args["checkpoint"], str | os.PathLike | None):
         raise TypeError(f"checkpoint is {args['checkpoint']!r}; give the path of a folder")
+    assumed = args["assume_same"] or ()
+    names = assumed if isinstance(assumed, Iterable) and not isinstance(assumed, str) else [assumed]
+    args["assume_same"] = frozenset(one_of("assume_same", n, ["data", "code"]) for n in names)
     one_of("engine", args["engine"], ["auto", "xla", "fused"])
     _check_ranking(args, args["validation"] is not None or given.get("cv") is not None)
     figures = {"loss": loss} | {f"metrics[{name!r}]": f for name, f in args["metrics"].items()}

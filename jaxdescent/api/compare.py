@@ -17,6 +17,7 @@ from jaxdescent.search.space import names_in
 from jaxdescent.search.variants import prepare_variants, run_variants
 from jaxdescent.trace.checks import whole_number
 from jaxdescent.trace.config import (
+    Assumed,
     Average,
     EngineName,
     Figure,
@@ -115,6 +116,7 @@ def compare(
     progress: bool | None = None,
     callback: Callable[[Sweep], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
+    assume_same: Assumed = (),
 ) -> Comparison:
     """Rank optimizers and batch sizes, each at its best settings. It takes `tune`'s arguments.
 

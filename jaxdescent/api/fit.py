@@ -14,6 +14,7 @@ from jaxdescent.results.run import Run
 from jaxdescent.search.single import run_once
 from jaxdescent.search.trials import read_settings
 from jaxdescent.trace.config import (
+    Assumed,
     Average,
     EngineName,
     Figure,
@@ -71,6 +72,7 @@ def fit(
     progress: bool | None = None,
     callback: Callable[[Run], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
+    assume_same: Assumed = (),
 ) -> Run:
     """Train `params` on `data`. It works under `jax.jit`, `jax.vmap` and `jax.grad` too.
 
@@ -117,6 +119,8 @@ def fit(
         callback: Called with the `Run` so far after each evaluation, or each epoch. If it returns
             True, the call ends there.
         checkpoint: A folder. The same call again resumes from it.
+        assume_same: What is unchanged since the work that is resumed, where that cannot be checked
+            or takes too long: a loader's "data", or under another version of JAX, the "code".
 
     Returns:
         A `Run`, with the trained `params`, their `loss` on all the data, `status` and `history`.
@@ -172,6 +176,7 @@ def minimize(
     progress: bool | None = None,
     callback: Callable[[Run], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
+    assume_same: Assumed = (),
 ) -> Run:
     """Descend a function, for `steps` steps. It is `fit` with no data.
 

@@ -16,6 +16,7 @@ from jaxdescent.search.running import holding_its_best, prepare, run_trials
 from jaxdescent.search.trials import read_grid, read_table
 from jaxdescent.trace.checks import non_negative
 from jaxdescent.trace.config import (
+    Assumed,
     Average,
     EngineName,
     Figure,
@@ -72,6 +73,7 @@ def sweep(
     progress: bool | None = None,
     callback: Callable[[Sweep], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
+    assume_same: Assumed = (),
 ) -> Sweep:
     """Run `fit`, or without data `minimize`, at each learning rate. It takes their arguments.
 

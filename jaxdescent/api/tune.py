@@ -12,6 +12,7 @@ from jaxdescent.results.sweep import Sweep
 from jaxdescent.search.space import names_in
 from jaxdescent.search.tuning import prepare_search, run_search
 from jaxdescent.trace.config import (
+    Assumed,
     Average,
     EngineName,
     Figure,
@@ -68,6 +69,7 @@ def tune(
     progress: bool | None = None,
     callback: Callable[[Sweep], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
+    assume_same: Assumed = (),
 ) -> Sweep:
     """Find the best rate, at any scale, and other settings too. It takes `sweep`'s arguments.
 

@@ -15,12 +15,12 @@ from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Status
 from jaxdescent.core.traced import Traced, array_digest, trace_each
 from jaxdescent.runtime.failures import ERROR_BYTES
-from jaxdescent.runtime.identity import is_from_another_jax
+from jaxdescent.runtime.identity import START, is_from_another_jax
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job
 
-_TRACED = ("params or state", "loss", "optimizer", "schedule", "metrics")
+_TRACED = (START, "loss", "optimizer", "schedule", "metrics")
 _REVISED_LOSSES = ("_without_impossible_classes", "_without_certain_rows")
 
 
@@ -49,7 +49,7 @@ def _identity(job: Job, grid: str, keep_all: bool) -> list[dict[str, str]]:
         "learning_rates": _of_arrays(job.hyper[0]),
         "grid": grid,
         "seeds": _of_arrays(job.seeds),
-        "params or state": _of_arrays(job.starts),
+        START: _of_arrays(job.starts),
         "data": _of_rows(job.data),
         "validation": _of_rows(job.validation),
         "batch_size, drop_last or shuffle": str(
@@ -133,7 +133,7 @@ def differences(job: Job, config: Config, call: dict[str, Any]) -> tuple[list[st
     ours = _identity(job, call["settings"], config.keep != "best")
     for theirs, own in zip(call["version_1"], ours, strict=True):
         names = [name for name in own if theirs[name] != own[name]]
-        if is_from_another_jax(call, job, config):
+        if is_from_another_jax(call):
             unsure += [name for name in names if name in _TRACED]
         else:
             names = [name for name in names if not _is_same_in_blocks(job, name, theirs[name])]

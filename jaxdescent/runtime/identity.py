@@ -18,20 +18,18 @@ from jaxdescent.trace.job import Job
 from jaxdescent.trace.objective import Axes
 from jaxdescent.trace.tally import row_digests
 
+START = "params or state"
+
 
 class OtherCallError(ValueError):
     """The earlier work was done by a call that differs from this one in `different`."""
 
-    def __init__(self, source: str, different: list[str], jax_version: str | None):
-        what, where = "; ".join(different), ""
-        if jax_version not in (None, jax.__version__):
-            what += f"; jax version ({jax_version})"
-            where = f", with jax=={jax_version} if it has not changed,"
+    def __init__(self, source: str, different: list[str], if_same: str = ""):
         super().__init__(
-            f"{source} was made with different {what}. Repeat the original call{where} to go on "
-            "from it, or start afresh"
+            f"{source} was made with different {'; '.join(different)}. Repeat the original call to "
+            f"go on from it, or start afresh{if_same and '. '}{if_same}"
         )
-        self.different, self._parts = different, (source, different, jax_version)
+        self.different, self._parts = different, (source, different, if_same)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OtherCallError, self._parts
@@ -64,17 +62,6 @@ def _of_code(*functions: Traced | None) -> int:
 def start_digests(job: Job) -> np.ndarray:
     each = [_digest(take(job.starts, (row, ...))) for row in range(len(job.starts[0][0]))]
     return np.resize(np.repeat(np.array(each, np.uint64), job.fold_count), len(job.seeds))
-
-
-def _start_figures(job: Job) -> list[float]:
-    """Sums over the first start, with signs and without. Rounding hardly moves them."""
-    firsts = (x[0].real.astype(float).ravel() for x in jax.tree.leaves(job.starts))
-    values = np.concatenate([x[np.isfinite(x)] for x in firsts])
-    return [float((values * (np.arange(len(values)) % 7 + 1)).sum()), float(np.abs(values).sum())]
-
-
-def starts_alike(earlier: dict[str, Any], call: dict[str, Any]) -> bool:
-    return np.allclose(earlier["start"], call["start"], rtol=0, atol=1e-5 * call["start"][1])
 
 
 def job_key(axes: Axes, fixed_rate: float | None, folds: Folds) -> str:
@@ -117,7 +104,6 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
         "identity": [{name: str(value) for name, value in part.items()} for part in parts],
         "witness": witness(job) if job.calls_back and not job.loader else None,
         "first_batch": row_digests(job.data.leaves)[:64].tolist() if job.loader else None,
-        "start": _start_figures(job),
         "key": key,
         "traced": list(job.objective.axes.traced),
         "steps": timeline.steps,
@@ -149,9 +135,6 @@ def witness(job: Job) -> list[float]:
     ).tolist()
 
 
-def is_from_another_jax(call: dict[str, Any], job: Job, config: Config) -> bool:
-    """It traced other programs, so only running them again can tell.
-
-    A loader's steps cannot be run again, and no loss in training shows an average.
-    """
-    return call["jax"] != jax.__version__ and job.loader is None and config.average is None
+def is_from_another_jax(call: dict[str, Any]) -> bool:
+    """It traced other programs, and may have rounded a random start in its own way."""
+    return bool(call["jax"] != jax.__version__)

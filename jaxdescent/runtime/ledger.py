@@ -117,11 +117,10 @@ class Ledger:
 
     def progress(self, *running: Paused) -> Progress:
         job, call = self.job, self.call | {"seconds": self.seconds, "keeps_state": self.keeps_state}
-        if job.loader:
-            call |= {"used": list(job.loader.used), "most_unmet": job.loader.most_unmet}
+        used, rows = job.loader.record() if job.loader else ((), None)
         paused = together([*self._paused, *running])
         return Progress(
-            call,
+            call | {"used": list(used)},
             job.hyper,
             job.seeds,
             self._starts,
@@ -130,7 +129,7 @@ class Ledger:
             paused,
             self.outcome,
             job.opt_state,
-            job.loader.rows.all() if job.loader else None,
+            rows,
         )
 
     def lasting_progress(self, **about: str) -> Progress:

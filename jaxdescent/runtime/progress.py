@@ -40,4 +40,4 @@ class Progress(NamedTuple):
     paused: Paused
     outcome: Outcome
     opt_state: Any = None  # its structure, with a `Slot` into `paused.state` for each leaf
-    rows: np.ndarray | None = None  # a digest of each that a loader gave, unless too many
+    rows: np.ndarray | None = None  # a digest of each that a loader's unfinished pass gave

@@ -1,6 +1,7 @@
 """Enters earlier work in a job's ledger, so that only what is missing is done."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,11 +10,11 @@ from jaxdescent.core.state import Leaves, Status
 from jaxdescent.core.timeline import marks
 from jaxdescent.runtime import format1
 from jaxdescent.runtime.identity import (
+    START,
     OtherCallError,
     differences,
     is_from_another_jax,
     start_digests,
-    starts_alike,
 )
 from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.progress import SWEEP, Progress
@@ -23,8 +24,9 @@ from jaxdescent.trace.loaders import OTHER_ORDER
 from jaxdescent.trace.tally import Used
 
 _BUDGET = "epochs or steps"
-_OTHER_BATCHES = (
-    "data (pass it from its start, with the same seed for its order and all that it draws)"
+_IF_SAME_DATA = (
+    "A loader must give the rows that were trained on, from its start. If it is the same data, but "
+    "drops, samples or augments rows at random, seed it or pass assume_same='data'"
 )
 
 
@@ -144,18 +146,44 @@ def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> boo
     job, call, loader = ledger.job, progress.call, ledger.job.loader
     assert loader is not None
     loader.is_resumed, used = True, Used(*call["used"])
-    if call["first_batch"] != ledger.call["first_batch"]:
-        loader.is_reshuffled = True
-        loader.furthest = max(loader.furthest, int(progress.outcome.steps.max()))
-        if (has_rows := loader.has_rows(used, progress.rows, call["most_unmet"])) and adds_runs:
-            raise ValueError(OTHER_ORDER)
-        ledger.call["first_batch"] = None  # no one order gives the batches of its runs
-        return has_rows
+    loader.furthest = max(loader.furthest, int(progress.outcome.steps.max()))
+    begins_alike = call["first_batch"] == ledger.call["first_batch"]
     waiting = ~progress.done
     waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False
     start = 0 if adds_runs or waiting.any() else progress.paused.steps.min(initial=call["steps"])
-    loader.rows.add(progress.rows)
-    return loader.replays(used, int(start), job.timeline.steps)
+    if "data" in ledger.config.assume_same:
+        loader.assume(used, begins_alike)
+    elif (loader.is_one_shot and not begins_alike) or not loader.recognises(
+        used, progress.rows, int(start) if begins_alike else used.batches, job.timeline.steps
+    ):
+        return False
+    if adds_runs and loader.is_reshuffled:
+        raise ValueError(OTHER_ORDER)
+    return True
+
+
+def _compared(
+    ledger: Ledger, progress: Progress, seeds: np.ndarray, different: list[str]
+) -> tuple[list[str], list[str]]:
+    """What shows that the work is another call's, and what only its values can tell."""
+    call, kept = progress.call, np.flatnonzero(seeds >= 0)
+    if "version_1" in call:
+        return format1.differences(ledger.job, ledger.config, call)
+    starts = start_digests(ledger.job).take(seeds[kept])
+    start = [] if np.array_equal(progress.starts[kept], starts) else [START]
+    if is_from_another_jax(call):
+        different = different or differences(call, ledger.call, parts=1)
+        return different, start + differences(call, ledger.call)
+    return different + start or differences(call, ledger.call), []
+
+
+def _if_same(call: dict[str, Any], other_way: str = "") -> str:
+    if not is_from_another_jax(call):
+        return ""
+    return (
+        f"It began under jax {call['jax']}, which traces and rounds in its own way; if nothing "
+        f"else has changed, use that version{other_way}"
+    )
 
 
 def restore(
@@ -178,21 +206,7 @@ def restore(
     settings, seeds = _places(progress.hyper, job.hyper), _places([progress.seeds], [job.seeds])
     call, changes = progress.call, _changes(job, progress, settings, seeds)
     different = [n for n, loses in changes.items() if not may_grow or (loses and not may_shrink)]
-    unsure: list[str] = []
-    kept = np.flatnonzero(seeds >= 0)
-    if "version_1" in call:
-        different, unsure = format1.differences(job, ledger.config, call)
-    else:
-        has_moved = not np.array_equal(progress.starts[kept], start_digests(job).take(seeds[kept]))
-        start, is_other_jax = ["params or state"], is_from_another_jax(call, job, ledger.config)
-        # Another jax rounds a random start in its own way.
-        if has_moved and not (is_other_jax and starts_alike(call, ledger.call)):
-            different += start
-        elif is_other_jax:
-            different = different or differences(call, ledger.call, parts=1)
-            unsure = start * has_moved + differences(call, ledger.call)
-        else:
-            different = different or differences(call, ledger.call)
+    different, unsure = _compared(ledger, progress, seeds, different)
     may_be_fitted = (
         not different and "schedule" in unsure and isinstance(ledger.config.schedule, str)
     )
@@ -202,15 +216,15 @@ def restore(
             "budget, so its earlier steps would change. Give a schedule of your own that does not "
             "depend on the budget, or start afresh"
         )
-    if not different:
-        outcome = jax.tree.structure(ledger.outcome).unflatten(jax.tree.leaves(progress.outcome))
-        progress = progress._replace(outcome=outcome)
-        different = changed_values(ledger, progress, seeds, unsure, rerun)
-    if job.loader and not different:
-        is_same = _has_its_batches(ledger, progress, (settings >= 0).sum() * len(kept) < job.lanes)
-        different = [] if is_same else [_OTHER_BATCHES]
     if different:
-        raise OtherCallError(source, different, call["jax"])
+        raise OtherCallError(source, different, _if_same(call))
+    outcome = jax.tree.structure(ledger.outcome).unflatten(jax.tree.leaves(progress.outcome))
+    progress = progress._replace(outcome=outcome)
+    if different := changed_values(ledger, progress, seeds, unsure, rerun):
+        raise OtherCallError(source, different, _if_same(call, " or pass assume_same='code'"))
+    adds_runs = (settings >= 0).sum() * (seeds >= 0).sum() < job.lanes
+    if job.loader and not _has_its_batches(ledger, progress, adds_runs):
+        raise OtherCallError(source, ["data"], _IF_SAME_DATA)
     has_only_other_trials = changes and changes.keys().isdisjoint(["seeds", _BUDGET])
     if has_only_other_trials and call.get("round", SWEEP) != SWEEP and _chooses_among_all(ledger):
         return  # a search runs such a round again

@@ -74,7 +74,7 @@ def checkpoints_for(
     saved = calls_in(folder, name) if may_grow else {}
     files = {call["key"]: file for file, call in saved.items()}
     if not files.keys() <= set(keys):
-        raise OtherCallError(f"checkpoint {str(folder)!r}", ["grid, trials or settings"], None)
+        raise OtherCallError(f"checkpoint {str(folder)!r}", ["grid, trials or settings"])
     numbered = (Checkpoint.file(folder, f"{name}-{n}" if n else name) for n in range(2 * len(keys)))
     unused = (file for file in numbered if file not in saved)
     return [

@@ -129,9 +129,7 @@ class Study:
             call = self.resumed[0].call
             different = differences(call, describe(jobs[0], self.config, ""), parts=1)
             if different or not may_shrink or call["traced"] != list(jobs[0].objective.axes.traced):
-                raise OtherCallError(
-                    "resume", different or ["grid, trials or settings"], call["jax"]
-                )
+                raise OtherCallError("resume", different or ["grid, trials or settings"])
         self._has_run = True
         files: list[Any] = [None] * len(keys)
         if folder is not None:

@@ -1,6 +1,6 @@
 """One call's arguments, once they are checked. `jaxdescent.fit` says what each means."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +26,7 @@ type Average = float | Literal["polyak"] | optax.GradientTransformation
 # A count of folds, a scikit-learn splitter, or the training and held-out row numbers of each fold.
 type Splits = int | Iterable[tuple[ArrayLike, ArrayLike]] | object
 type EngineName = Literal["auto", "xla", "fused"]
+type Assumed = Literal["data", "code"] | Collection[Literal["data", "code"]]
 RECENT_LOSS = "recent_loss"
 SETTABLE = ("batch_size", "schedule", "epochs", "steps")  # the arguments that can be settings
 type Folds = tuple[tuple[Rows, Rows], ...]  # the training and the held-out rows of each
@@ -76,6 +77,7 @@ class Config:
     progress: bool | None
     callback: Callable[[Any], object] | None
     checkpoint: Path | None
+    assume_same: frozenset[str]
     varied: frozenset[str]  # the arguments that are settings, whose values stand in for those here
     halvings: int  # by `prune`
     stops_hopeless: bool  # whether a search may stop the runs whose rates are far from the best

@@ -1,87 +1,35 @@
-"""Data that comes a batch at a time: an iterator, a loader, or a function that returns one."""
+"""Keeps a loader in step with the runs that train on it, from one call to the next."""
 
-import itertools
 import operator
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxdescent.core.state import Leaves
 from jaxdescent.trace import tape
 from jaxdescent.trace.batches import BatchReader, copied, nbytes
-from jaxdescent.trace.data import is_typed_out
-from jaxdescent.trace.tally import KnownRows, Tally, Used, digest_of, is_shuffle_of, row_digests
+from jaxdescent.trace.sources import AFRESH, first_of, one_pass
+from jaxdescent.trace.tally import Tally, Used, are_among, row_digests
 
 AHEAD_BYTES = 2**25  # of a first pass that is read only to count it
 PEEKED = 512  # batches, at most, in which a short one is looked for before compiling
-SEARCHED = 10_000  # batches of a loader with no length, in which known rows are looked for
+SEARCHED = 10_000  # batches of a loader with no length, in which the end of a pass is looked for
 UNKNOWN_EPOCH = 100  # steps that stand for an epoch where its length is not known
 OTHER_ORDER = (
     "data is shuffled anew, so the runs that are left would get other batches than those that they "
     "are ranked with; give the loader the same seed for its order in every call"
 )
-_AFRESH = "pass a loader, or a function that returns a fresh iterator"
-
-
-def is_loader(data: Any) -> bool:
-    is_array = any(hasattr(data, name) for name in ("__array__", "__array_interface__", "shape"))
-    if (
-        is_array
-        or isinstance(data, Sequence | Set | Mapping)
-        or not jax.tree_util.all_leaves([data])
-    ):
-        return False
-    return isinstance(data, Iterable) or callable(data)
-
-
-def _one_pass(source: Any, argument: str) -> Iterator[Any]:
-    opened = source if isinstance(source, Iterable) else source()
-    if (
-        not isinstance(opened, Iterable)
-        or isinstance(opened, tuple | Mapping)
-        or hasattr(opened, "shape")
-    ):
-        raise TypeError(
-            f"{argument} is a function that returned a {type(opened).__name__}; return an iterator "
-            "or a list of batches"
-        )
-    iterator = iter(opened)  # only once, since that rewinds a loader that is its own iterator
-    with suppress(StopIteration):
-        while True:
-            yield next(iterator)
-
-
-def _first_of(batches: Iterator[Any], argument: str) -> Any:
-    if (batch := next(batches, None)) is None:
-        raise ValueError(f"{argument} gave no batches; if it has been used up, {_AFRESH}")
-    return batch
+_COUNT = operator.attrgetter("count")
 
 
 def _raising(error: Exception) -> Iterator[Any]:
     yield from ()
     raise error
-
-
-def joined(source: Any, argument: str, data: Any, most_bytes: int) -> Any:
-    """One pass over held-out batches, as one batch that is laid out as `data` is."""
-    batches = _one_pass(source, argument)
-    read = BatchReader(_first_of(batches, argument), argument, jax.tree.leaves(data, is_typed_out))
-    parts, total = [read.first.leaves], 0
-    for number, batch in enumerate(batches, 2):
-        parts.append(copied(read(batch, number)))
-        if (total := total + nbytes(parts[-1])) > most_bytes:
-            raise MemoryError(
-                f"{argument} is a loader with over {most_bytes:,} bytes of batches, which are all "
-                "held at once; make it end sooner, or pass memory-mapped arrays"
-            )
-    return read.first.tree.unflatten(map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass
@@ -112,19 +60,16 @@ class Loader:
     """`first` is its first batch. `may_go_on` says that the call could resume an earlier one."""
 
     def __init__(self, source: Any, by_epochs: bool, may_go_on: bool):
-        self._source, self._by_epochs, self._pass = source, by_epochs, _one_pass(source, "data")
+        self._source, self._by_epochs, self._pass = source, by_epochs, one_pass(source, "data")
         self.is_one_shot = isinstance(source, Iterator) and not isinstance(source, Sized)
         earlier = _recall(source) if self.is_one_shot else None
         self._goes_on = bool(earlier and may_go_on)
-        self.rows = KnownRows()  # that runs have had
-        if self.is_one_shot:  # it cannot be shuffled anew
-            self.rows.add(None)
         if earlier and (may_go_on or earlier.unused):
             self._place = earlier
         else:
-            read = BatchReader(_first_of(self._pass, "data"), "data")
+            read = BatchReader(first_of(self._pass, "data"), "data")
             leaves = read.first.leaves
-            self._place = _Place(read, deque([leaves]), Tally(leaves, self.rows))
+            self._place = _Place(read, deque([leaves]), Tally(leaves, Used(), None))
             if self.is_one_shot:
                 _remember(source, self._place)
         self.first, self.example = self._place.read.first, self._place.read.example
@@ -136,7 +81,9 @@ class Loader:
         self._tape: tape.Tape | None = None
         # The batches that follow a check of earlier work, and the step at which they begin.
         self._checked: tuple[Iterator[Leaves], int] | None = None
-        self.used = Used()  # the most that any runs have had
+        self._base = Used()  # where its first pass stands in the runs' course
+        self._longest = self._tally(Used())  # of the runs that have had the most batches
+        self._recognised, self._has_fed = set[Used](), False
         self.length = self._stated_length() or (self._counted() if by_epochs else None)
 
     def _stated_length(self) -> int | None:
@@ -157,11 +104,11 @@ class Loader:
             if count > room and self.is_one_shot:
                 raise ValueError(
                     f"epochs was given, but data is an iterator that has not ended after {count:,} "
-                    f"batches and cannot be counted; give `steps` instead, or {_AFRESH}"
+                    f"batches and cannot be counted; give `steps` instead, or {AFRESH}"
                 )
         if count > len(unused):
             unused.clear()
-            self._pass = _one_pass(self._source, "data")
+            self._pass = one_pass(self._source, "data")
         return before + count
 
     def short_size(self, steps: int) -> int:
@@ -178,55 +125,98 @@ class Loader:
         self._short = next((len(x) for x, *_ in ahead if len(x) < size), self._short)
         return self._short
 
-    def _another_pass(self) -> Iterator[Leaves]:
+    def _begins_alike_again(self) -> bool:
         self._place.unused.clear()  # a loader may serve only one pass at a time
-        self._pass = _one_pass(self._source, "data")
-        for number, batch in enumerate(_one_pass(self._source, "data"), 1):
-            yield self._place.read(batch, number)
+        self._pass = one_pass(self._source, "data")
+        again = self._place.read(next(one_pass(self._source, "data")), 1)
+        return np.array_equal(row_digests(again), row_digests(self.first.leaves))
 
-    @property
-    def most_unmet(self) -> int | None:
-        return self._place.tally.most_unmet
+    def _tally(self, used: Used) -> Tally:
+        no_rows = np.zeros(0, np.uint64)
+        return Tally(self.first.leaves, used, None if self.is_one_shot else no_rows)
 
-    def has_rows(self, used: Used, rows: np.ndarray | None, most_unmet: int | None) -> bool:
-        """Whether it is the data that earlier runs `used`, shuffled anew."""
-        is_known = used == self.used and (rows is None or not len(self.rows.unknown(rows)))
-        self.used, most = self.used.joined(used), self.length or max(SEARCHED, used.batches + 1)
-        self.rows.add(rows)
-        return not self.is_one_shot and (
-            is_known
-            or is_shuffle_of(
-                used,
-                rows,
-                most_unmet,
-                self.first.leaves,
-                lambda: itertools.islice(self._another_pass(), most),
-            )
+    def record(self) -> tuple[Used, np.ndarray | None]:
+        """What runs have had, with the rows of a pass that they may have left unfinished."""
+        used = self._longest.used
+        is_whole = used.batches - used.pass_start == (self._longest.pass_length or self.length)
+        if self.is_reshuffled and self._has_fed:  # no one order gives their batches
+            used = used._replace(order=0)
+        return used, None if is_whole else self._longest.rows
+
+    def _begin_at(self, base: Used) -> None:
+        if self._has_fed and self._tape:
+            raise ValueError(OTHER_ORDER)
+        self._base, self._tape, self._checked = base, None, None
+        self._place.tally = self._tally(base)
+
+    def assume(self, used: Used, begins_alike: bool) -> None:
+        """Take it for the data that earlier runs `used`. Only a new order is not read through."""
+        self._longest = max(self._longest, Tally(self.first.leaves, used, None), key=_COUNT)
+        if not (begins_alike or self._has_fed):
+            self.is_reshuffled, has_passes = True, self.length and not self.is_one_shot
+            step = used.pass_start if has_passes else used.batches
+            self._begin_at(Used(step, pass_start=step))
+
+    def _follow(self, tally: Tally, batches: Iterator[Leaves], stop: int) -> None:
+        for step, batch in enumerate(self._passing(batches, tally.count, stop), tally.count + 1):
+            tally.pass_length = self._place.tally.pass_length
+            tally.add(batch)
+            if step % 32 == 0 or step == stop:
+                tally.count_to(step)
+
+    def _pass_holds(self, rows: np.ndarray | None, tally: Tally, rest: Iterator[Leaves]) -> bool:
+        """Reads on to the end of the pass that `tally` is in."""
+        if rows is None:
+            return False
+        if length := tally.pass_length or self.length:
+            self._follow(tally, rest, tally.used.pass_start + length)
+        else:
+            for batch in self._passing(rest, tally.count, tally.count + SEARCHED):
+                if self._place.tally.pass_length:
+                    break
+                tally.add(batch)
+                tally.count_to(tally.fetched)
+            else:
+                return False
+        return (found := tally.rows) is not None and are_among(rows, found)
+
+    def recognises(self, used: Used, rows: np.ndarray | None, start: int, steps: int) -> bool:
+        """Whether it gives again what earlier runs `used`, perhaps with each pass shuffled anew.
+
+        No run needs a batch before `start`.
+        """
+        self._longest = longest = max(
+            self._longest, Tally(self.first.leaves, used, rows), key=_COUNT
         )
-
-    def replays(self, used: Used, start: int, steps: int) -> bool:
-        """Whether it begins with what earlier runs `used`. No run needs a batch before `start`."""
-        is_known, count = used == self.used or (self._goes_on and self._place.step), used.batches
-        self.used = self.used.joined(used)
-        if is_known:
+        if used in self._recognised:
             return True
-        batches = self._from_the_start(steps)
-        if start < count and (self.is_one_shot or not self.is_shared):
-            tape.refuse_if_no_room(count * nbytes(self.first.leaves))
-            batches = tape.Tape(iter(batches), count + 1)
-        rest = iter(batches)
-        is_same = digest_of(self.first.leaves, self._passing(rest, 0, count)) == used[:2]
-        if is_same and used.pass_length:
-            if count == used.pass_length:  # only the next batch shows whether the pass has ended
-                rest = itertools.chain([next(rest)], rest)
-            is_same = self._place.tally.pass_length == used.pass_length
-        self._checked = (iter(batches), 0) if isinstance(batches, tape.Tape) else (rest, count)
-        return is_same
+        if self._goes_on and self._place.step:  # `batches` checks where it stands
+            return True
+        if self._base.batches:
+            self._begin_at(Used())
+        batches, tally = self._from_the_start(steps), self._tally(Used())
+        if start < used.batches and (self.is_one_shot or not self.is_shared):
+            tape.refuse_if_no_room(used.batches * nbytes(self.first.leaves))
+            batches = tape.Tape(iter(batches), used.batches)
+        self._follow(tally, rest := iter(batches), used.batches)
+        is_taped = isinstance(batches, tape.Tape)
+        self._checked = (iter(batches), 0) if is_taped else (rest, used.batches)
+        if tally.used.order != used.order:
+            if self.is_one_shot or not tally.used.may_be_shuffle_of(used):
+                return False
+            self.is_reshuffled = True
+            if tally.used.last != used.last:
+                if not self._pass_holds(rows, tally, rest):
+                    return False
+                self._longest = longest
+                self._begin_at(used.before_last_pass())
+        self._recognised.add(used)
+        return True
 
     def _next_pass(self, before: int) -> Iterator[Leaves]:
         unused, ahead = self._place.unused, []
         if self._has_begun:
-            self._pass = _one_pass(self._source, "data")
+            self._pass = one_pass(self._source, "data")
         else:
             self._has_begun, ahead = True, list(unused)
         if not self.is_one_shot:
@@ -242,10 +232,10 @@ class Loader:
 
     def _passes(self, given: int, steps: int) -> Iterator[Leaves]:
         """`given` counts the batches that an earlier call has had of the first pass."""
-        length, first = self.length or 0, 0
+        length, first = self.length or 0, 0 if given else self._base.batches
         if not given or self._place.tally.fetched < given:
-            self._place.tally = Tally(self.first.leaves, self.rows)
-        tally = self._place.tally
+            self._place.tally = self._tally(self._base)
+        given, tally = given or first, self._place.tally
         while True:
             before = given
             for given, batch in enumerate(self._next_pass(before), before + 1):
@@ -257,7 +247,7 @@ class Loader:
             if given == before:
                 raise ValueError(
                     f"data ended after {given:,} batches, but the budget is {steps:,} steps; lower "
-                    f"the budget, or to go through it again, {_AFRESH}"
+                    f"the budget, or to go through it again, {AFRESH}"
                 )
             if self._by_epochs and given - first != length:
                 raise ValueError(
@@ -265,15 +255,13 @@ class Loader:
                     f"{first:,} had {given - first if given - first < length else 'more'}; give "
                     "`steps` in place of epochs"
                 )
-            first, tally.pass_length = given, tally.pass_length or given
+            first, tally.pass_length = given, tally.pass_length or given - first
 
     def _from_the_start(self, steps: int) -> Iterable[Leaves]:
         if self.is_shared and not self.is_one_shot and self._tape is None:
             needed = steps * nbytes(self.first.leaves)
-            if needed > tape.MEMORY_BYTES:  # one that repeats its order is spared the file
-                again = next(self._another_pass())
-                if np.array_equal(row_digests(again), row_digests(self.first.leaves)):
-                    return self._passes(0, steps)
+            if needed > tape.MEMORY_BYTES and self._begins_alike_again():  # it is spared the file
+                return self._passes(0, steps)
             tape.refuse_if_no_room(needed)
             self._tape = tape.Tape(self._passes(0, steps), sys.maxsize)
         return self._tape or self._passes(0, steps)
@@ -284,21 +272,23 @@ class Loader:
             place.unused.popleft()
         place.step = max(place.step, step)
         place.tally.count_to(step)
-        self.used = self.used.joined(place.tally.used)
+        self._longest = max(self._longest, place.tally, key=_COUNT)
 
     def batches(self, starts: set[int], steps: int) -> Iterator[Leaves]:
         """For runs that stand at these steps. Only a replay goes through earlier epochs again."""
         start = min(starts)
-        checked, self._checked = self._checked, None
+        if self.is_shared and self.is_reshuffled and start < self.furthest:
+            raise ValueError(OTHER_ORDER)
+        if start < self._base.batches:
+            self._begin_at(Used())
+        checked, self._checked, self._has_fed = self._checked, None, True
         if checked and checked[1] <= start:
             yield from self._skipping(*checked, start)
         if self._has_begun and self.is_one_shot:
             raise ValueError(
                 "data is an iterator, which can be read only once, and the runs that come next "
-                f"need its batches again; {_AFRESH}"
+                f"need its batches again; {AFRESH}"
             )
-        if self.is_shared and self.is_reshuffled and start < self.furthest:
-            raise ValueError(OTHER_ORDER)
         if self._goes_on and self.is_resumed and starts != {self._place.step}:
             raise ValueError(
                 "data is an iterator that does not stand at step "
@@ -306,10 +296,8 @@ class Loader:
             )
         if self._goes_on and start:
             yield from self._passes(start, steps)
-        self._place.step = 0
-        batches = iter(self._from_the_start(steps))
-        skipped = start % (self.length or 1) if self.is_reshuffled else start
-        yield from self._skipping(batches, 0, skipped)
+        self._place.step = self._base.batches
+        yield from self._skipping(iter(self._from_the_start(steps)), self._base.batches, start)
 
     def _passing(self, batches: Iterator[Leaves], first: int, stop: int) -> Iterator[Leaves]:
         """Batches that earlier runs have trained on."""
