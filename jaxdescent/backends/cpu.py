@@ -27,7 +27,7 @@ from jaxdescent.core.scan import alone
 from jaxdescent.core.traced import lasting_digests
 from jaxdescent.trace.cache import cached, in_background, key_of
 
-TINY_LINES, LONG_LINES = 3000, 9000
+TINY_LINES = 3000
 
 
 class Processor(NamedTuple):
@@ -92,12 +92,12 @@ def optimized_module(
         module.triple, module.data_layout = processor.triple, str(machine.target_data)
         module.verify()
         # Unrolling speeds up only tiny models, and on large ones most passes only cost time.
-        is_tiny = text.count("\n") < TINY_LINES
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1 + is_tiny)
-        tuning.loop_unrolling, tuning.loop_vectorization = is_tiny, False
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_unrolling, tuning.loop_vectorization = True, False
         builder = llvm.create_pass_builder(machine, tuning)
-        passes = builder.getModulePassManager()
-        if text.count("\n") > LONG_LINES:
+        if text.count("\n") < TINY_LINES:
+            passes = builder.getModulePassManager()
+        else:
             passes = llvm.create_new_module_pass_manager()
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()

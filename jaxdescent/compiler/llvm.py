@@ -1,8 +1,9 @@
 """Writes a routine as LLVM IR in which each varying scalar is a vector across a pack of lanes."""
 
 import functools
+import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,14 @@ from jaxdescent.compiler.blocking import interleaved
 from jaxdescent.compiler.elementwise import FUNCTIONS
 from jaxdescent.compiler.emitter import Emitter, flat_index, simplified
 from jaxdescent.compiler.expressions import COMPARISONS, TRUE, Expr, is_float, make, rewriter, walk
-from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine, Store, is_varying
+from jaxdescent.compiler.loops import Block, Buffer, Loop, Nest, Routine, Store, is_varying, nests
 from jaxdescent.compiler.reuse import allocate
 from jaxdescent.compiler.vector_math import EXPANSIONS, expand
 from jaxdescent.core.errors import UnevenLoopError
 
 ALIGNMENT = 64
+# A nest with so many turns is worth a call. Among many nests, any loop is.
+TURNS_APART, MANY_NESTS = 32, 100
 # For floats, signed integers and unsigned ones.
 _INSTRUCTIONS = {
     "add": ("fadd contract", "add", "add"),
@@ -93,6 +96,12 @@ def _literal(expr: Expr) -> str:
     return str(expr.attribute).lower()
 
 
+def _turns(nest: Nest) -> int:
+    """Of its innermost loop."""
+    depths = (math.prod(v.extent for v in r.attribute[1]) for r in nest.reductions)
+    return math.prod(axis.extent for axis in nest.axes) * max(depths, default=1)
+
+
 class Value(NamedTuple):
     name: str
     dtype: str
@@ -105,6 +114,8 @@ class AcrossLanes(Emitter[Value]):
         self.width, self.routine = width, routine
         self.declarations: dict[str, None] = {}
         self.entry: list[str] = []
+        self.functions: dict[str, str] = {}  # the name of each, by its text
+        self._turns_apart = 2 if len(list(nests(routine.body))) > MANY_NESTS else TURNS_APART
         self.pointers = {buffer: f"%p{n}" for n, buffer in enumerate(routine.parameters)}
         self.offsets, self.arena_bytes = allocate(
             routine.body, self._scratch_bytes, self.ends_phase
@@ -380,10 +391,31 @@ class AcrossLanes(Emitter[Value]):
         self.begin_nest(nest)
         self.loops(nest.axes, nest.exprs, stores)
 
+    def _apart(self, nest: Nest) -> None:
+        """As a function, which LLVM compiles sooner. Nests that are written alike share one."""
+        buffers = list(dict.fromkeys(self._buffers_of(nest)))
+        arguments = ", ".join(f"ptr {self._pointer(buffer)}" for buffer in buffers)
+        outer = self.lines, self.entry, self.pointers, self._names
+        self.lines, self.entry, self._names = [], [], 0
+        self.pointers = {buffer: f"%p{n}" for n, buffer in enumerate(buffers)}
+        signature = self._signature(self.pointers.values())
+        self.nest(nest)
+        text = "\n".join([f"({signature}) noinline nounwind #0 {{", *self.entry, *self.lines])
+        name = self.functions.setdefault(text, f"@nest{len(self.functions)}")
+        self.lines, self.entry, self.pointers, self._names = outer
+        self.lines.append(f"call void {name}({arguments})")
+
+    def _buffers_of(self, nest: Nest) -> list[Buffer]:
+        return [*(load.attribute for load in nest.loads), *(s.buffer for s in nest.stores)]
+
+    def _signature(self, names: Iterable[str]) -> str:
+        kind = "ptr noalias" if self.has_only_its_own_memory() else "ptr"
+        return ", ".join(f"{kind} {name}" for name in names)
+
     def block(self, block: Block) -> None:
         for statement in block:
             if not isinstance(statement, Loop):
-                self.nest(statement)
+                (self._apart if _turns(statement) >= self._turns_apart else self.nest)(statement)
                 continue
             if self._is_vector(statement.flag):
                 raise UnevenLoopError("while with a condition that differs between runs")
@@ -413,12 +445,15 @@ class AcrossLanes(Emitter[Value]):
                 f"%skip{n} = mul i64 %pack, {stride}",
                 f"%p{n} = getelementptr i8, ptr %base{n}, i64 %skip{n}",
             ]
-        kind = "ptr noalias" if self.has_only_its_own_memory() else "ptr"
-        signature = ", ".join(f"{kind} {name}" for name in ["%arena", *names])
+        signature = self._signature(["%arena", *names])
         declarations, flush, restore = _FLUSHING[architecture]
         lines = [
             declarations,
             *self.declarations,
+            *(
+                f"define internal void {n}{text}\nret void\n}}"
+                for text, n in self.functions.items()
+            ),
             f"define internal void @pack({signature}) noinline nounwind #0 {{",
             *self.entry,
             *self.lines,

@@ -56,6 +56,9 @@ class InATeam(InsideALane):
     def has_only_its_own_memory(self) -> bool:
         return False
 
+    def _buffers_of(self, nest: Nest) -> list[Buffer]:
+        return [*super()._buffers_of(nest), self.member]
+
     def may_interleave(self, nest: Nest) -> bool:
         return self.shared_axis is None and nest.is_elementwise  # it would rename the axes
 

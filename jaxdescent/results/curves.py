@@ -23,6 +23,10 @@ class Course(NamedTuple):
     wanders: np.ndarray  # whether its net fall there is at most half of its movement
 
 
+def is_blown_up(loss: Any, start: Any) -> Any:
+    return loss > 1e3 * np.maximum(np.abs(start), 1)
+
+
 def course_of(curves: np.ndarray, counts: np.ndarray) -> Course:
     """`counts` holds how many entries of each curve are real."""
     real = np.arange(curves.shape[-1]) < counts[..., None]
@@ -200,7 +204,7 @@ class Curves:
             "oscillating"
         )
         # Patience stops such a run before it could count as diverged.
-        has_blown_up = course.last > 1e3 * np.maximum(np.abs(self.starts[..., 0]), 1)
+        has_blown_up = is_blown_up(course.last, self.starts[..., 0])
         words[_most(has_blown_up) & (words == "oscillating")] = "too high"
         if self.held_out is not None:
             is_closer = (loss < loss[best]) & (self.scores[..., 1] > self.scores[best, :, 1])

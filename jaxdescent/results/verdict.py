@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxdescent.core.state import BROKEN, Status
 from jaxdescent.results import advice
+from jaxdescent.results.curves import is_blown_up
 from jaxdescent.results.influence import Influence, influences
 from jaxdescent.results.reading import Reading, stretches
 from jaxdescent.results.runs import SweepRecord
@@ -119,7 +120,7 @@ def _headline(reading: Reading) -> list[str]:
         count, steps = reading.converged.sum(), reading.curves.steps[best].mean()
         lines += [f"{count} rates met tol at that loss, and this one took {steps:.0f} steps."]
     start, peak = reading.curves.starts[best, :, 0].mean(), reading.curves.highest(best)
-    if peak > 1e3 * max(abs(start), 1):
+    if is_blown_up(peak, start):
         lines += [f"On the way its loss rose to {peak:.2g}, so it is close to diverging."]
     if reading.luck[lucky := reading.lucky] and reading.means[lucky] < reading.means[best]:
         end = f"{rates[lucky]:.3g} reached {sign * reading.means[lucky]:.4g}"

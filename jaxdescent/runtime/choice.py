@@ -33,7 +33,7 @@ from jaxdescent.trace.job import Job
 XLA_TILE_SECONDS = 2e-3  # of one step: a CPU tile any wider is no faster for each lane
 PACK_BYTES = 2**26  # beyond this, a kernel's step runs from main memory
 FUSED_OPERATIONS = 500  # a step with more must also repay the time it takes to compile
-COMPILE_SECONDS = 3e-4  # for each operation, beyond what XLA takes
+COMPILE_SECONDS = 1e-4  # for each operation, beyond XLA's; a third, as later calls share it
 TEAM_FLOPS, MOST_IN_A_TEAM = 6_000_000, 8  # of a step, for each core that shares one lane
 ROUNDS = 4  # of a search, which share the cost of building a kernel
 TILE_SECONDS = 1e-3  # of the host's time
