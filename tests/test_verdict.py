@@ -405,3 +405,21 @@ def test_a_blow_up_that_patience_stops_is_too_high():
         **call,
     )
     assert set(result.verdict.regimes[2:]) <= {"too high", "diverged"}
+
+
+def towards_one(rates, **call):
+    """Training pulls w from 0 to 3, and the held-out rows want it at 1."""
+    rows = {"data": np.full(4, 3.0), "validation": np.ones(4), "optimizer": "sgd", "steps": 40}
+    return jd.sweep(lambda w, x: ((w - x) ** 2).mean(), 0.0, learning_rates=rates, **rows | call)
+
+
+def test_a_lowest_rate_that_has_barely_begun_is_not_told_to_go_lower():
+    advice = towards_one([1e-3, 0.1, 0.3]).verdict.advice
+    assert "between 0.001 and 0.1" in advice and "below" not in advice
+    assert "rates below 0.008 too" in towards_one([8e-3, 0.1, 0.3]).verdict.advice
+
+
+def test_a_longer_budget_is_advised_with_the_best_params_kept_where_it_could_overfit():
+    advice = towards_one([0.01, 0.02], data=np.full(4, 0.8)).verdict.advice
+    assert "train for longer with restore_best=True" in advice
+    assert "train for longer, and" in towards_one([0.01, 0.02], data=np.ones(4)).verdict.advice

@@ -102,10 +102,13 @@ def _wider_rates(reading: Reading) -> Iterator[str]:
         yield "one rate has nothing to be compared with: try more, or use jd.tune"
     elif rates[best] in rates[[0, -1]]:
         upwards = rates[best] == rates[-1]
-        inner = means[rates < rates[best]][-1] if upwards else means[rates > rates[best]][0]
-        if inner > means[best] + reading.slack:  # else the score has levelled off
+        inner = int(np.flatnonzero(rates != rates[best])[-1 if upwards else 0])
+        if not upwards and reading.curves.has_barely_begun(best, inner):
+            between = f"{rates[best]:.3g} and {rates[inner]:.3g}"
+            yield f"the best is slow, and the next rate goes too far: try rates between {between}"
+        elif means[inner] > means[best] + reading.slack:  # else the score has levelled off
             wider = f"{'above' if upwards else 'below'} {rates[best]:.3g}"
-            yield f"the best is at the edge of the grid: try rates {wider}, or use jd.tune"
+            yield f"the best is at the edge of the grid: try rates {wider} too, or use jd.tune"
 
 
 def next_steps(reading: Reading, flags: set[str], influences: Mapping[str, Influence]) -> str:
@@ -114,20 +117,23 @@ def next_steps(reading: Reading, flags: set[str], influences: Mapping[str, Influ
         return _with_general_steps([], reading, flags)
     if "no_progress" in flags:
         return f"Next: {_after_no_progress(reading)}."
-    steps = [*_wider_rates(reading), *_edges(influences)]
+    wider = list(_wider_rates(reading))
+    steps, is_at_a_cliff = [*wider, *_edges(influences)], "cliff" in flags and not wider
     above = reading.rates[reading.rates > rate]
     lower = reading.best - 1
-    if "cliff" in flags and lower >= 0 and reading.within(reading.slack)[lower] and not steps:
+    if is_at_a_cliff and lower >= 0 and reading.within(reading.slack)[lower] and not steps:
         steps.append(
             f"the best is next to a cliff: use {reading.rates[lower]:.3g}, which does as well"
         )
-    elif "cliff" in flags and above[0] > 3 * rate:
+    elif is_at_a_cliff and above[0] > 3 * rate:
         steps.append(
             f"there is a cliff somewhere below {above[0]:.3g}: "
             f"try rates between {rate:.3g} and that"
         )
-    elif "cliff" in flags:
-        steps.append(f"the best is next to a cliff: about {rate / 2:.3g} is safer, though slower")
+    elif is_at_a_cliff:
+        steps.append(
+            f"the best is next to a cliff: about {rate / 2:.3g} is safer, and may be slower"
+        )
     if reading.best and reading.curves.direction()[0] > 0:
         steps.append(
             f"even the lowest rate raised the loss: try rates below {_ceiling(reading.sweep)}"
@@ -157,9 +163,10 @@ def after_trials(reading: Reading, flags: set[str], influences: Mapping[str, Inf
 def _with_general_steps(steps: list[str], reading: Reading, flags: set[str]) -> str:
     sweep = reading.sweep
     if "short_budget" in flags:
+        safely = " with restore_best=True" * reading.curves.could_overfit(reading.best)
         steps.append(
             "the budget is short, as the loss was still falling fast in its last quarter: "
-            "train for longer, and choose the rate again for that budget"
+            f"train for longer{safely}, and choose the rate again for that budget"
         )
     if "unranked" in flags:
         held_out = "pass validation=, and " * ("training_loss" in flags)

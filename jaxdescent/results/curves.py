@@ -179,7 +179,7 @@ class Curves:
         # Its training loss must be about as low as it ever was, or the rate is just too high.
         stays_low = training.last - training.lowest <= 0.1 * (held_out.last - lowest)
         stays_worse = (gap > np.abs(validation) / 20) & (held_out.fall < gap / 10)
-        fits = (loss <= loss[best]) | ((loss >= 0) & (loss < validation / 10))
+        fits = (loss <= loss[best]) | ((loss >= 0) & (loss < validation[best] / 10))
         shows = (loss < validation) & ((turned & stays_low) | (stays_worse & fits))
         start = self.starts[..., 0]
         has_learnt = (self._change() < 0) & (loss - loss[best] <= (start - loss[best]) / 10)
@@ -223,6 +223,16 @@ class Curves:
         course = self.training
         unseen = course.doubt + 4 * rounding(course.last, self.dtype)
         return -self._change() > np.maximum(20 * unseen, gap / 50)
+
+    def has_barely_begun(self, place: int, other: int) -> bool:
+        """Whether it was still gaining, with under half of the other rate's fall in training."""
+        falls, course = -self._change().mean(axis=1), self.held_out or self.training
+        is_gaining = _most(course.last <= course.lowest)[place]
+        return bool(is_gaining and 0 < falls[place] < falls[other] / 2)
+
+    def could_overfit(self, place: int) -> bool:
+        scores = self.scores[place].mean(axis=0)
+        return self.held_out is not None and bool(0 <= scores[0] < scores[1] / 2)
 
     def highest(self, place: int) -> float:
         return float(np.nanmax(self.losses[place]))
