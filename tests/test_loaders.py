@@ -1,4 +1,6 @@
 import itertools
+import signal
+import time
 from collections import Counter
 
 import jax
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdescent as jd
-from jaxdescent.runtime import feed
+from jaxdescent.runtime import feed, wave
 from jaxdescent.trace import loaders, tally, tape
 from tests.common import batches_of, cpu_only, distance, library, line_loss, optax_path, regression
 
@@ -198,7 +200,9 @@ def test_rows_that_are_dropped_at_random_need_a_seed_or_the_callers_word():
     for more in {}, {"assume_same": "data"}:
         assert on_values(0, values, 10, epochs=6, resume=first, **more).params == unbroken.params
     for seed, other in (1, values), (0, np.arange(43.0)):
-        with pytest.raises(ValueError, match=r"different data.*seed it or pass assume_same='data'"):
+        with pytest.raises(
+            ValueError, match=r"different data.*the seed that it had, or pass assume_same='data'"
+        ):
             on_values(seed, other, 10, epochs=6, resume=first)
     assert on_values(1, values, 10, epochs=6, resume=first, assume_same=["data"]).steps == 24
 
@@ -263,20 +267,49 @@ def test_new_runs_need_the_order_that_the_others_had():
     call, loader = {"epochs": 2, "validation": Shuffling(2)}, Shuffling(0)
     first = jd.sweep(line_loss, PARAMS, loader, learning_rates=[0.1], **call)
     wider = call | {"learning_rates": [0.1, 0.2], "resume": first}
-    with pytest.raises(ValueError, match="same seed for its order"):
+    with pytest.raises(ValueError, match="shuffled anew"):
         jd.sweep(line_loss, PARAMS, loader, **wider)
     assert jd.sweep(line_loss, PARAMS, Shuffling(0), **wider).loss[0] == first.loss[0]
 
 
-def test_a_run_cannot_catch_up_with_others_on_another_shuffle(tmp_path):
+@pytest.mark.parametrize("stop", [2, 4])
+def test_runs_catch_up_on_another_shuffle_only_on_the_callers_word(stop, tmp_path):
     def sweep(seed, **more):
         call = {"learning_rates": [0.1], "grid": {"nesterov": [False, True]}, "epochs": 2}
-        return jd.sweep(line_loss, PARAMS, Shuffling(seed), checkpoint=tmp_path, **call, **more)
+        return jd.sweep(line_loss, PARAMS, Shuffling(seed), **call, **more)
 
-    sweep(0, callback=lambda so_far: so_far.steps.max() == 4)
+    def files():
+        return {file: file.read_bytes() for file in tmp_path.glob("*.safetensors")}
+
+    partial = sweep(0, checkpoint=tmp_path, callback=lambda so_far: so_far.steps.max() == stop)
+    before = files()
     with pytest.raises(ValueError, match="shuffled anew"):
+        sweep(1, checkpoint=tmp_path)
+    assert files() == before and partial.steps.max() == stop
+    assert sweep(1, resume=tmp_path, assume_same="data").steps.min() == 4
+    for seed in 0, 2:
+        assert sweep(seed, checkpoint=tmp_path).loss.tolist() == sweep(0).loss.tolist()
+
+
+@pytest.mark.parametrize("more", [{"prune": 1}, {"patience": 1}])
+def test_ctrl_c_in_the_first_chunk_leaves_the_batches_known(more, tmp_path, monkeypatch):
+    def sweep(sign):
+        call = {"learning_rates": np.geomspace(3, 9, 32), "validation": DATA, "epochs": 4}
+        call |= {"optimizer": "sgd", "engine": "fused", "checkpoint": tmp_path}
+        return jd.sweep(line_loss, PARAMS, Shuffling(0, sign), **call, **more)
+
+    def pressing(*args):
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(0.05)  # the main thread takes it
+        advance(*args)
+
+    advance = wave.Waves._advance
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        once = iter([pressing])
+        patch.setattr(wave.Waves, "_advance", lambda *args: next(once, advance)(*args))
         sweep(1)
-    assert sweep(0).loss.tolist() == sweep(2).loss.tolist()
+    with pytest.raises(ValueError, match="different data"):
+        sweep(-1)
 
 
 def test_a_run_that_stops_leaves_the_later_batches():

@@ -169,6 +169,22 @@ def test_another_jax_sees_what_acts_late_or_beside_the_loss(before, after):
         run(resume=as_of_another_jax(run(**before)), **after)
 
 
+@pytest.mark.parametrize("kind", ["aux", "metric"])
+def test_another_jax_sees_another_figure_of_a_run_under_way(kind):
+    def run(power, **more):
+        def loss(w, rows):
+            return ((w - rows) ** 2).mean(), {"size": w ** (power if kind == "aux" else 1)}
+
+        metrics = {"m": lambda w, _: w ** (power if kind == "metric" else 1)}
+        call = {"has_aux": True, "metrics": metrics, "validation": np.ones(2), "eval_every": 5}
+        return jd.fit(loss, 0.0, np.ones(2), learning_rate=0.01, steps=20, **call, **more)
+
+    first = as_of_another_jax(run(1, callback=lambda so_far: so_far.steps == 10))
+    assert run(1, resume=first).steps == 20
+    with pytest.raises(ValueError, match="differed when they were repeated"):
+        run(2, resume=first)
+
+
 def test_another_jax_may_round_the_start_in_another_way():
     def run(start, steps, **more):
         return jd.minimize(lambda w: w**2, start, learning_rate=0.01, steps=steps, **more)

@@ -24,12 +24,12 @@ START = "params or state"
 class OtherCallError(ValueError):
     """The earlier work was done by a call that differs from this one in `different`."""
 
-    def __init__(self, source: str, different: list[str], if_same: str = ""):
+    def __init__(self, source: str, different: list[str], if_same: str = "", was: str = "was"):
         super().__init__(
-            f"{source} was made with different {'; '.join(different)}. Repeat the original call to "
-            f"go on from it, or start afresh{if_same and '. '}{if_same}"
+            f"{source} {was} made with different {'; '.join(different)}. Repeat the original call "
+            f"to go on from it, or start afresh{if_same and '. '}{if_same}"
         )
-        self.different, self._parts = different, (source, different, if_same)
+        self.different, self._parts = different, (source, different, if_same, was)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OtherCallError, self._parts

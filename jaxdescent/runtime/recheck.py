@@ -73,6 +73,8 @@ def _repeats(
 
     gaps = gap(theirs, slice(None))
     is_off = (gaps > ROUNDING).any(axis=1)
+    if not _logs_alike(job, saved, lanes[~is_off], ours, places[~is_off]):
+        return None
     is_whole = ~is_off & (saved.steps[lanes] == ours.steps[places])
     is_whole &= np.isin(lanes, saved.kept_lanes) & np.isin(places, ours.kept_lanes)
     is_whole &= ~np.isin(saved.status[lanes], BROKEN)
@@ -85,6 +87,26 @@ def _repeats(
     spread = np.max([gap(twin.losses[rows], is_off) for twin, rows in twins], axis=0)
     is_chaos = (gaps[is_off] - ROUNDING) / 5 <= np.maximum.accumulate(spread, axis=1)
     return ~is_off if is_chaos.all() else None
+
+
+def _logs_alike(
+    job: Job, saved: Outcome, lanes: np.ndarray, ours: Outcome, places: np.ndarray
+) -> bool:
+    """Each aux and evaluated score, in the mean, since rounding can tip one entry of a count."""
+    timeline, is_sound = job.timeline, ~np.isin(saved.status[lanes], BROKEN)
+    lanes, places = lanes[is_sound], places[is_sound]
+    steps = np.minimum(saved.steps[lanes], ours.steps[places])[:, None]
+    for name, stride in ("aux", timeline.stride), ("evaluations", timeline.evaluation_stride):
+        again = getattr(ours, name)[places]
+        theirs = getattr(saved, name)[lanes, : again.shape[1]]
+        is_kept = (np.arange(1, 1 + again.shape[1]) * stride <= steps)[..., None]
+        with np.errstate(all="ignore"):
+            size = np.abs(np.where(is_kept & np.isfinite(theirs), theirs, 0))
+            gaps = np.abs(again - theirs) / size.max(axis=1, keepdims=True, initial=1e-30)
+        gaps = np.where(is_kept, np.nan_to_num(gaps, posinf=1), 0)
+        if (gaps.sum(axis=(0, 1)) > ROUNDING * is_kept.sum()).any():
+            return False
+    return True
 
 
 def _end_alike(saved: Outcome, lanes: np.ndarray, ours: Outcome, places: np.ndarray) -> bool:
@@ -111,14 +133,13 @@ def _takes_its_course(
         merit = np.nan_to_num(saved.losses[lanes].sum(axis=1) / saved.steps[lanes], nan=np.inf)
     is_lost = np.isin(saved.status[lanes], (*BROKEN, Status.PRUNED))
     best = lanes[np.lexsort((merit, is_lost))[0]]
+    strides = {name: call[name] for name in ("stride", "evaluation_stride")}
     for steps in np.unique(budgets).tolist():
         timeline = dataclasses.replace(
-            job.timeline, steps=steps, stride=call["stride"], rungs=(), report_every=0
+            job.timeline, steps=steps, rungs=(), report_every=0, **strides
         )
-        own, part = (
-            lanes[budgets == steps],
-            dataclasses.replace(job, timeline=timeline, dropped=None),
-        )
+        part = dataclasses.replace(job, timeline=timeline, dropped=None)
+        own = lanes[budgets == steps]
         repeats = _repeats(part, saved, own, by_params, rerun)
         if repeats is None or not repeats[own == best].all():
             return False

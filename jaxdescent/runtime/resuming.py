@@ -24,10 +24,6 @@ from jaxdescent.trace.loaders import OTHER_ORDER
 from jaxdescent.trace.tally import Used
 
 _BUDGET = "epochs or steps"
-_IF_SAME_DATA = (
-    "A loader must give the rows that were trained on, from its start. If it is the same data, but "
-    "drops, samples or augments rows at random, seed it or pass assume_same='data'"
-)
 
 
 def _places(old: Leaves, new: Leaves) -> np.ndarray:
@@ -146,7 +142,9 @@ def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> boo
     job, call, loader = ledger.job, progress.call, ledger.job.loader
     assert loader is not None
     loader.is_resumed, used = True, Used(*call["used"])
-    loader.furthest = max(loader.furthest, int(progress.outcome.steps.max()))
+    # After work that was cut short, more runs may be waiting for the old order.
+    reached = progress.outcome.steps.max() if progress.done.all() else np.inf
+    loader.furthest = max(loader.furthest, float(reached))
     begins_alike = call["first_batch"] == ledger.call["first_batch"]
     waiting = ~progress.done
     waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False
@@ -157,7 +155,7 @@ def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> boo
         used, progress.rows, int(start) if begins_alike else used.batches, job.timeline.steps
     ):
         return False
-    if adds_runs and loader.is_reshuffled:
+    if adds_runs and loader.is_reshuffled and not loader.is_assumed:
         raise ValueError(OTHER_ORDER)
     return True
 
@@ -177,13 +175,18 @@ def _compared(
     return different + start or differences(call, ledger.call), []
 
 
-def _if_same(call: dict[str, Any], other_way: str = "") -> str:
+def _if_same_call(call: dict[str, Any]) -> str:
     if not is_from_another_jax(call):
         return ""
     return (
         f"It began under jax {call['jax']}, which traces and rounds in its own way; if nothing "
-        f"else has changed, use that version{other_way}"
+        "else has changed, use that version"
     )
+
+
+def _vouching(ledger: Ledger, name: str) -> str:
+    names = sorted({name, *ledger.config.assume_same})
+    return f"pass assume_same={names if len(names) > 1 else name!r}"
 
 
 def restore(
@@ -217,14 +220,23 @@ def restore(
             "depend on the budget, or start afresh"
         )
     if different:
-        raise OtherCallError(source, different, _if_same(call))
+        raise OtherCallError(source, different, _if_same_call(call))
     outcome = jax.tree.structure(ledger.outcome).unflatten(jax.tree.leaves(progress.outcome))
     progress = progress._replace(outcome=outcome)
     if different := changed_values(ledger, progress, seeds, unsure, rerun):
-        raise OtherCallError(source, different, _if_same(call, " or pass assume_same='code'"))
+        if not is_from_another_jax(call):
+            raise OtherCallError(source, different)
+        why = "cannot be repeated on a loader" if job.loader else "differed when they were repeated"
+        way_out = f"Its runs {why}. {_if_same_call(call)} or {_vouching(ledger, 'code')}"
+        raise OtherCallError(source, different, way_out, "may have been")
     adds_runs = (settings >= 0).sum() * (seeds >= 0).sum() < job.lanes
     if job.loader and not _has_its_batches(ledger, progress, adds_runs):
-        raise OtherCallError(source, ["data"], _IF_SAME_DATA)
+        way_out = (
+            "A loader must give the rows that were trained on, from its start. If it is the same "
+            "data, but drops, samples or augments rows at random, make it anew with the seed that "
+            f"it had, or {_vouching(ledger, 'data')}"
+        )
+        raise OtherCallError(source, ["data"], way_out)
     has_only_other_trials = changes and changes.keys().isdisjoint(["seeds", _BUDGET])
     if has_only_other_trials and call.get("round", SWEEP) != SWEEP and _chooses_among_all(ledger):
         return  # a search runs such a round again

@@ -202,12 +202,18 @@ class Waves:
         if not self.plan.on_accelerator:
             self._read_log(tile)
 
+    def _batches_had(self) -> int:
+        if any(tile.live.any() for tile in self.tiles):
+            return self.step
+        self.write_results()
+        return int(self.ledger.outcome.steps[self.ledger.wave].max())
+
     def _run_chunk(self, ready: Ready, prepare: Callable[[int], Any]) -> Ready | Halted | None:
         """Take every tile to its stop, and meanwhile prepare what follows."""
         stop, timeline, began = ready.stop, self.job.timeline, time.perf_counter()
 
         def advance_unless_pressed(tile: Tile) -> None:
-            if not pressed.is_set():
+            if self.job.loader or not pressed.is_set():  # its batches may not come again
                 self._advance(tile, ready)
 
         with self._changing() as pressed:
@@ -222,8 +228,8 @@ class Waves:
             self.ledger.seconds += time.perf_counter() - began
             if all(tile.step >= stop for tile in self.tiles):
                 self.step = stop
-                if self.job.loader and any(tile.live.any() for tile in self.tiles):
-                    self.job.loader.trained_to(stop)
+                if self.job.loader:
+                    self.job.loader.trained_to(self._batches_had())
                 if stop in timeline.rungs:
                     self._prune()
                 elif following and all(tile.step == stop for tile in self.tiles):
@@ -242,11 +248,9 @@ class Waves:
             after_chunk()
         with self._changing():
             self.put_down()
-        if feed and job.loader:
-            outcome, lanes = self.ledger.outcome, self.ledger.wave
-            job.loader.trained_to(int(outcome.steps[lanes].max()))
+        if feed:
             with self._changing():  # so that runs which the data has spoilt are not saved
-                feed.blame_its_gap(outcome.losses[lanes])
+                feed.blame_its_gap(self.ledger.outcome.losses[self.ledger.wave])
 
     def finish(self) -> None:
         results = ended(self.ledger, self.kernels.score, self.ledger.wave, self._sample)

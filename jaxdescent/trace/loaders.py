@@ -22,7 +22,8 @@ SEARCHED = 10_000  # batches of a loader with no length, in which the end of a p
 UNKNOWN_EPOCH = 100  # steps that stand for an epoch where its length is not known
 OTHER_ORDER = (
     "data is shuffled anew, so the runs that are left would get other batches than those that they "
-    "are ranked with; give the loader the same seed for its order in every call"
+    "are ranked with; make the loader anew with the seed that it had, or pass assume_same='data' "
+    "to accept that"
 )
 _COUNT = operator.attrgetter("count")
 
@@ -76,7 +77,8 @@ class Loader:
         self._has_begun, self._short = False, 0
         self.is_reshuffled = False  # whether its order differs from that of an earlier call
         self.is_resumed = False  # whether some runs have had batches in an earlier call
-        self.furthest = 0  # the step that any of those runs has reached
+        self.furthest = 0.0  # the step from which runs may go on with another order
+        self.is_assumed = False  # whether the caller vouches for it, in any order
         self.is_shared = False  # whether later runs need the batches that the first ones get
         self._tape: tape.Tape | None = None
         # The batches that follow a check of earlier work, and the step at which they begin.
@@ -144,7 +146,7 @@ class Loader:
         return used, None if is_whole else self._longest.rows
 
     def _begin_at(self, base: Used) -> None:
-        if self._has_fed and self._tape:
+        if self._has_fed and self._tape and not self.is_assumed:
             raise ValueError(OTHER_ORDER)
         self._base, self._tape, self._checked = base, None, None
         self._place.tally = self._tally(base)
@@ -152,8 +154,9 @@ class Loader:
     def assume(self, used: Used, begins_alike: bool) -> None:
         """Take it for the data that earlier runs `used`. Only a new order is not read through."""
         self._longest = max(self._longest, Tally(self.first.leaves, used, None), key=_COUNT)
-        if not (begins_alike or self._has_fed):
-            self.is_reshuffled, has_passes = True, self.length and not self.is_one_shot
+        self.is_assumed, self.is_reshuffled = True, self.is_reshuffled or not begins_alike
+        if not (begins_alike or self._has_fed or self.is_shared):
+            has_passes = self.length and not self.is_one_shot
             step = used.pass_start if has_passes else used.batches
             self._begin_at(Used(step, pass_start=step))
 
@@ -274,11 +277,14 @@ class Loader:
         place.tally.count_to(step)
         self._longest = max(self._longest, place.tally, key=_COUNT)
 
-    def batches(self, starts: set[int], steps: int) -> Iterator[Leaves]:
-        """For runs that stand at these steps. Only a replay goes through earlier epochs again."""
-        start = min(starts)
-        if self.is_shared and self.is_reshuffled and start < self.furthest:
+    def refuse_if_unfair(self, start: float) -> None:
+        """Before runs at this step get any batch, so that nothing has been changed."""
+        if self.is_shared and self.is_reshuffled and start < self.furthest and not self.is_assumed:
             raise ValueError(OTHER_ORDER)
+
+    def batches(self, starts: set[int], steps: int) -> Iterator[Leaves]:
+        """For runs that stand at these steps."""
+        start = min(starts)
         if start < self._base.batches:
             self._begin_at(Used())
         checked, self._checked, self._has_fed = self._checked, None, True
