@@ -312,6 +312,35 @@ def test_ctrl_c_in_the_first_chunk_leaves_the_batches_known(more, tmp_path, monk
         sweep(-1)
 
 
+def test_a_wider_sweep_on_another_shuffle_is_refused_before_any_step(tmp_path):
+    def sweep(seed, epochs, choices):
+        call = {"learning_rates": [0.1], "grid": {"nesterov": choices}, "keep": "state"}
+        return jd.sweep(
+            line_loss, PARAMS, Shuffling(seed), epochs=epochs, checkpoint=tmp_path, **call
+        )
+
+    first = sweep(0, 2, [False])
+    with pytest.raises(ValueError, match="shuffled anew"):
+        sweep(1, 3, [False, True])
+    assert sweep(0, 2, [False]).loss == first.loss
+
+
+@pytest.mark.parametrize("ahead", [512, 1])
+def test_ctrl_c_waits_for_an_iterator(ahead, monkeypatch):
+    def stream():
+        for number, batch in enumerate(EPOCH[:2] * 3):
+            if number == 2:
+                signal.raise_signal(signal.SIGINT)
+            yield batch
+
+    monkeypatch.setattr(loaders, "PEEKED", ahead)
+    with pytest.raises(jd.Interrupted) as caught:
+        fit(batches := stream(), steps=6)
+    for data, expected in (batches, EPOCH[:2] * 3), (iter(EPOCH * 2), EPOCH * 2):
+        run = fit(data, steps=6, resume=caught.value.partial)  # no step was taken, so any will do
+        assert_allclose(run.params["w"], by_optax(expected), rtol=1e-5)
+
+
 def test_a_run_that_stops_leaves_the_later_batches():
     stream = (np.full(2, float(n)) for n in range(40))
     call = {"optimizer": "sgd", "learning_rate": 1, "eval_every": 1, "validation": np.zeros(1)}

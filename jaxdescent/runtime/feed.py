@@ -1,6 +1,5 @@
 """Stacks a loader's batches into the windows that chunks read."""
 
-import math
 import time
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ class Feed:
     def __init__(self, job: Job, capacity: int, starts: set[int], tail: int):
         assert job.loader is not None
         self._job, self._capacity = job, capacity
-        job.loader.refuse_if_unfair(min(starts, default=math.inf))
+        job.loader.refuse_if_unfair()
         self._batches = job.loader.batches(starts, job.timeline.steps)
         self._held: Leaves | None = None  # a batch that must open the next window
         self._error: Exception | None = None

@@ -142,9 +142,8 @@ def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> boo
     job, call, loader = ledger.job, progress.call, ledger.job.loader
     assert loader is not None
     loader.is_resumed, used = True, Used(*call["used"])
-    # After work that was cut short, more runs may be waiting for the old order.
-    reached = progress.outcome.steps.max() if progress.done.all() else np.inf
-    loader.furthest = max(loader.furthest, float(reached))
+    if not used.batches:
+        return True
     begins_alike = call["first_batch"] == ledger.call["first_batch"]
     waiting = ~progress.done
     waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -39,13 +39,19 @@ class Waves:
     def __init__(self, job: Job, plan: Plan, ledger: Ledger, pool: Executor):
         self.job, self.plan, self.ledger, self.pool = job, plan, ledger, pool
         left = job.timeline.steps - int(ledger.outcome.steps.max())
-        self._tail = job.loader.short_size(left) if job.loader else 0
+        with self._reading():
+            self._tail = job.loader.short_size(left) if job.loader else 0
         self._by_tail = dict[int, Kernels]()
         self.engine, self.kernels = plan.engine, self._taking(self._tail)
         self._sample: list[Leaves] = []
         self.step = 0  # that all the tiles have reached
         self.tiles: list[Tile] = []
         self.is_whole = True  # False while lanes are being moved, when nothing may be saved
+
+    def _reading(self) -> AbstractContextManager[Any]:
+        """Ctrl-C inside an iterator would end it, or lose a batch."""
+        loader = self.job.loader
+        return ctrl_c_deferred() if loader and loader.is_one_shot else nullcontext()
 
     @contextmanager
     def _changing(self) -> Iterator[threading.Event]:
@@ -240,7 +246,8 @@ class Waves:
         job, pauses = self.job, {tile.step for tile in self.tiles}
         feed = Feed(job, self.plan.capacity, pauses, self._tail) if job.loader else None
         self._sample = feed.sample if feed else []
-        ready = self._prepare(self.step, pauses, feed) if self.tiles else None
+        with self._reading():
+            ready = self._prepare(self.step, pauses, feed) if self.tiles else None
         while ready and self.tiles:
             if isinstance(ready, Halted):
                 raise ready

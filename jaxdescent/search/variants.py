@@ -29,7 +29,11 @@ _SCAN = np.linspace(-3, 2, 16)  # decades around a winner's rate
 
 def _earlier_tuning(resume: Any) -> dict[str, Sweep]:
     if isinstance(resume, str | os.PathLike):
-        resume = read_result(Path(resume).expanduser())[0]
+        if (path := Path(resume).expanduser()).is_dir():
+            raise ValueError(
+                f"resume is the folder {str(path)!r}; pass it as checkpoint= to its own call"
+            )
+        resume = read_result(path)[0]
     if not isinstance(resume, Comparison | None):
         raise TypeError(f"resume is a {type(resume).__name__}; give a Comparison, or its file")
     return {} if resume is None else resume.sweeps

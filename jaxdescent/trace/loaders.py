@@ -77,7 +77,6 @@ class Loader:
         self._has_begun, self._short = False, 0
         self.is_reshuffled = False  # whether its order differs from that of an earlier call
         self.is_resumed = False  # whether some runs have had batches in an earlier call
-        self.furthest = 0.0  # the step from which runs may go on with another order
         self.is_assumed = False  # whether the caller vouches for it, in any order
         self.is_shared = False  # whether later runs need the batches that the first ones get
         self._tape: tape.Tape | None = None
@@ -146,8 +145,6 @@ class Loader:
         return used, None if is_whole else self._longest.rows
 
     def _begin_at(self, base: Used) -> None:
-        if self._has_fed and self._tape and not self.is_assumed:
-            raise ValueError(OTHER_ORDER)
         self._base, self._tape, self._checked = base, None, None
         self._place.tally = self._tally(base)
 
@@ -277,9 +274,9 @@ class Loader:
         place.tally.count_to(step)
         self._longest = max(self._longest, place.tally, key=_COUNT)
 
-    def refuse_if_unfair(self, start: float) -> None:
-        """Before runs at this step get any batch, so that nothing has been changed."""
-        if self.is_shared and self.is_reshuffled and start < self.furthest and not self.is_assumed:
+    def refuse_if_unfair(self) -> None:
+        """Before any step, since runs that come later may be waiting for the old order."""
+        if self.is_shared and self.is_reshuffled and not self.is_assumed:
             raise ValueError(OTHER_ORDER)
 
     def batches(self, starts: set[int], steps: int) -> Iterator[Leaves]:
