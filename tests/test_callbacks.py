@@ -76,3 +76,11 @@ def test_an_exception_keeps_the_work(tmp_path):
 def test_many_booleans_are_no_answer():
     with pytest.raises(ValueError, match=r"callback returned booleans of shape \(2, 1\)"):
         jd.sweep(q, 1.0, learning_rates=[0.1, 0.2], steps=3, callback=lambda s: s.loss < 1)
+
+
+def test_a_comparison_goes_on_without_its_callback(tmp_path):
+    def compare(**more):
+        call = {"optimizers": ["sgd"], "steps": 64, "max_rates": 8, "checkpoint": tmp_path}
+        return jd.compare(lambda w: (w - 3) ** 2, 0.0, **call, **more).standings[0].score
+
+    assert compare(callback=lambda _: False) == compare()

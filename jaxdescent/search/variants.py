@@ -90,7 +90,7 @@ def _score_afresh(
     config, is_version_1 = programs.study.config, programs.study.began_as == 1
     winner, config = _at_its_best(tuned, is_version_1), replace(config, halvings=0, keep="all")
     fresh = replace(config, seeds=seeds)
-    if not (config.patience or config.eval_every or config.callback):
+    if not (config.patience or config.eval_every):
         budget = tuned.part_of(tuned.best_lane).history_steps[-1]
         fresh = replace(fresh, eval_every=math.ceil(budget / _CURVE_POINTS))
     if is_version_1 and config.selected == "loss":
