@@ -423,3 +423,12 @@ def test_a_longer_budget_is_advised_with_the_best_params_kept_where_it_could_ove
     advice = towards_one([0.01, 0.02], data=np.full(4, 0.8)).verdict.advice
     assert "train for longer with restore_best=True" in advice
     assert "train for longer, and" in towards_one([0.01, 0.02], data=np.ones(4)).verdict.advice
+
+
+@pytest.mark.parametrize("size", [2, 12])
+@pytest.mark.parametrize(("other", "limit"), [(1.0, 0.02), (-1.0, np.inf)])
+def test_a_sharp_downward_curvature_sets_the_limit_if_any_is_upward(size, other, limit):
+    curvatures = np.append(-100.0, other * np.linspace(1, 2, size - 1))
+    call = {"optimizer": "sgd", "learning_rates": [1e-3], "steps": 2}
+    result = jd.sweep(lambda w: curvatures @ w**2 / 2, np.ones(size), **call)
+    assert result.verdict.predicted_limit == pytest.approx(limit, rel=0.01)

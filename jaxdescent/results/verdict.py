@@ -33,7 +33,7 @@ class Verdict:
 
     @property
     def predicted_limit(self) -> float:
-        """2 / (the Hessian's top eigenvalue) at the start: where plain descent turns unstable."""
+        """2 / (the sharpest curvature) at the start: where plain descent turns unstable."""
         return self._limit()
 
     def lines(self) -> list[str]:

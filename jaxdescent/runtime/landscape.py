@@ -111,19 +111,27 @@ def _hessian_times(
     return over_rows(on_rows, data, blocks)
 
 
-def _largest_eigenvalue(product: Callable[[np.ndarray], np.ndarray], size: int) -> float:
+def _sharpest_curvature(product: Callable[[np.ndarray], np.ndarray], size: int) -> float:
+    """In size, if any is upward: a step down a far sharper slope leaves the start's region too."""
+
     def times(vector: np.ndarray) -> np.ndarray:
         if not np.isfinite(result := product(vector.reshape(-1))).all():
             raise FloatingPointError
         return result
 
     if size <= 8:
-        return float(np.linalg.eigvalsh([times(unit) for unit in np.eye(size)])[-1])
+        lowest, highest = np.linalg.eigvalsh([times(unit) for unit in np.eye(size)])[[0, -1]]
+        return float(max(highest, -lowest) * (highest > 0))
     start = np.random.default_rng(0).standard_normal(size)
     if not times(start).any():
         return 0.0
     hessian = LinearOperator((size, size), times, dtype=float)
-    return float(eigsh(hessian, 1, which="LA", v0=start, ncv=8, tol=1e-3)[0][0])
+
+    def extreme(which: str) -> float:
+        return float(eigsh(hessian, 1, which=which, v0=start, ncv=8, tol=1e-3)[0][0])
+
+    sharpest = extreme("LM")
+    return abs(sharpest) * (sharpest > 0 or extreme("LA") > 0)
 
 
 def stability_limit(job: Job) -> Deferred:
@@ -135,7 +143,7 @@ def stability_limit(job: Job) -> Deferred:
 
     def limit() -> float:
         try:
-            curvature = _largest_eigenvalue(product, size)
+            curvature = _sharpest_curvature(product, size)
         except Exception:  # a loss may fail to differentiate twice in any number of ways
             return math.nan
         return math.inf if curvature <= 0 else 2 / curvature
