@@ -406,7 +406,7 @@ class AcrossLanes(Emitter[Value]):
         self.lines.append(f"call void {name}({arguments})")
 
     def _buffers_of(self, nest: Nest) -> list[Buffer]:
-        return [*(load.attribute for load in nest.loads), *(s.buffer for s in nest.stores)]
+        return nest.buffers
 
     def _signature(self, names: Iterable[str]) -> str:
         kind = "ptr noalias" if self.has_only_its_own_memory() else "ptr"

@@ -91,6 +91,11 @@ class Nest:
     def loads(self) -> list[Expr]:
         return [part for part in walk(self.exprs, lambda e: bool(e.buffers)) if part.op == "load"]
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        """In the order of their use, with repeats."""
+        return [*(load.attribute for load in self.loads), *(s.buffer for s in self.stores)]
+
     @cached_property
     def reductions(self) -> list[Expr]:
         return [part for part in walk(self.exprs) if part.op == "reduce"]

@@ -114,8 +114,7 @@ def allocate(
     spans: dict[Buffer, list[int]] = {}
     for place, (statement, time) in enumerate(zip(order, times, strict=False)):
         if isinstance(statement, Nest):
-            written = [store.buffer for store in statement.stores]
-            for buffer in (*(load.attribute for load in statement.loads), *written):
+            for buffer in statement.buffers:
                 span = spans.setdefault(buffer, [time, time])
                 span[1] = max(span[1], time)
         else:  # what a loop takes from outside must last through all its turns

@@ -190,43 +190,37 @@ ELEMENTWISE = """
     rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
     square stop_gradient sub tan tanh tanpi xor zeta
 """.split()  # noqa: SIM905
-_RULES: dict[str, Rule] = (
-    dict.fromkeys(ELEMENTWISE, _elementwise)
-    | {
-        name: rule
-        for names, rule in {
-            "cumlogsumexp cummax cummin cumprod cumsum split top_k": _all_but("axis"),
-            "concatenate sort": _all_but("dimension"),
-            "rev": _all_but("dimensions"),
-            "slice dynamic_slice dynamic_update_slice tile": _uncut,
-            "random_bits random_seed random_split random_unwrap": _leading(0),
-            "random_wrap": _leading(1),
-            "cholesky eigh lu qr svd": _leading(2),
-            "fft": lambda op: _leading(len(op.params["fft_lengths"]))(op),
-            "reduce_window_max reduce_window_min reduce_window_sum": _window,
-            "select_and_gather_add select_and_scatter_add": _window,
-            "pad": _pad,
-            "broadcast_in_dim": _broadcast,
-            "transpose": _transpose,
-            "reshape": _reshape,
-            "squeeze": _dropping("dimensions"),
-            "unstack": _dropping("axis"),
-            "argmax argmin": _dropping("axes"),
-            "stack": _stack,
-            "dot_general": _dot,
-            "conv_general_dilated": _convolution,
-            "triangular_solve": _triangular_solve,
-            "gather": _gather,
-            "scatter-add": _scatter(sums=True),
-            "scatter scatter-max scatter-min scatter-mul": _scatter(sums=False),
-        }.items()
-        for name in names.split()
-    }
-    | {
-        f"reduce_{how}": _dropping("axes", how)
-        for how in ("sum", "prod", "max", "min", "and", "or")
-    }
-)
+_RULES: dict[str, Rule] = {
+    name: rule
+    for names, rule in {
+        " ".join(ELEMENTWISE): _elementwise,
+        "cumlogsumexp cummax cummin cumprod cumsum split top_k": _all_but("axis"),
+        "concatenate sort": _all_but("dimension"),
+        "rev": _all_but("dimensions"),
+        "slice dynamic_slice dynamic_update_slice tile": _uncut,
+        "random_bits random_seed random_split random_unwrap": _leading(0),
+        "random_wrap": _leading(1),
+        "cholesky eigh lu qr svd": _leading(2),
+        "fft": lambda op: _leading(len(op.params["fft_lengths"]))(op),
+        "reduce_window_max reduce_window_min reduce_window_sum": _window,
+        "select_and_gather_add select_and_scatter_add": _window,
+        "pad": _pad,
+        "broadcast_in_dim": _broadcast,
+        "transpose": _transpose,
+        "reshape": _reshape,
+        "squeeze": _dropping("dimensions"),
+        "unstack": _dropping("axis"),
+        "argmax argmin": _dropping("axes"),
+        "stack": _stack,
+        "dot_general": _dot,
+        "conv_general_dilated": _convolution,
+        "triangular_solve": _triangular_solve,
+        "gather": _gather,
+        "scatter-add": _scatter(sums=True),
+        "scatter scatter-max scatter-min scatter-mul": _scatter(sums=False),
+    }.items()
+    for name in names.split()
+} | {f"reduce_{how}": _dropping("axes", how) for how in ("sum", "prod", "max", "min", "and", "or")}
 
 # A scan adds up a gradient as it goes, so parts of a sum must get through what is linear.
 _LINEAR = """
