@@ -148,7 +148,58 @@ def test_resuming_takes_a_new_shuffle_but_no_other_data(tmp_path):
     for other in Shuffling(0, sign=-1), iter(Shuffling(1)):
         with pytest.raises(ValueError, match="different data"):
             fit(other, epochs=2, checkpoint=tmp_path)
-    assert fit(Shuffling(1), epochs=3, checkpoint=tmp_path).steps == 6
+    assert fit(Shuffling(1), epochs=3, resume=tmp_path).steps == 6
+
+
+@pytest.mark.parametrize("stop", [1, 2, 4])
+def test_a_checkpoint_or_finished_work_needs_the_same_order(stop, tmp_path):
+    call = {"epochs": 2, "eval_every": 1}
+    fit(Shuffling(0), checkpoint=tmp_path, callback=lambda run: run.steps == stop, **call)
+    for earlier in ["checkpoint", "resume"][: 1 + (stop == 4)]:
+        with pytest.raises(ValueError, match=r"same rows in another order.*assume_same='data'"):
+            fit(Shuffling(1), **call, **{earlier: tmp_path})
+    assert fit(Shuffling(1), checkpoint=tmp_path, assume_same="data", **call).steps == 4
+
+
+def test_the_same_rows_cut_into_other_batches_are_other_data(tmp_path):
+    def cut(*places):
+        return lambda: np.split(np.arange(9.0), places)
+
+    jd.fit(distance, 0.0, cut(4, 6), epochs=1, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="different data"):
+        jd.fit(distance, 0.0, cut(4, 7), epochs=1, checkpoint=tmp_path)
+
+
+def test_an_iterator_that_other_work_has_used_is_other_data():
+    first, other = fit(iter(EPOCH * 2), steps=2), iter([EPOCH[0]] * 6)
+    fit(other, steps=2)
+    with pytest.raises(ValueError, match="different data"):
+        fit(other, steps=4, resume=first)
+
+
+@pytest.mark.parametrize("stop", [6, 9])
+@pytest.mark.parametrize("part", ["first", "late", "metric"])
+def test_a_callback_that_now_returns_something_else_is_refused(part, stop, tmp_path):
+    box = dict.fromkeys(("first", "late", "metric"), 1.0)
+
+    def asked(name):
+        shape = jax.ShapeDtypeStruct((), np.float32)
+        return jax.pure_callback(lambda: np.float32(box[name]), shape, vmap_method="sequential")
+
+    def loss(params, batch, step):
+        return line_loss(params, batch) * jnp.where(step < 2, asked("first"), asked("late"))
+
+    def call(data=lambda: EPOCH, **more):
+        more |= {"validation": DATA, "metrics": {"m": lambda *_: asked("metric")}, "epochs": 3}
+        return jd.fit(loss, PARAMS, data, optimizer="sgd", learning_rate=0.1, **more)
+
+    call(checkpoint=tmp_path, callback=lambda run: run.steps == stop)
+    assert_allclose(call(resume=tmp_path).params["w"], by_optax(EPOCH * 3), rtol=1e-5)
+    with pytest.raises(ValueError, match="only on the first batch that it had"):
+        call(lambda: [EPOCH[1], EPOCH[0], EPOCH[2]], resume=tmp_path)
+    box[part] = 2.0
+    with pytest.raises(ValueError, match=r"a callback returns something else.*assume_same='code'"):
+        call(checkpoint=tmp_path)
 
 
 @pytest.mark.parametrize("make", [iter, lambda batches: lambda: batches])
@@ -226,14 +277,6 @@ def test_the_same_rows_drawn_with_other_weights_are_other_data():
             jd.fit(distance, 0.0, sampler(1, [0.9, 0.1]), steps=steps, resume=first)
 
 
-def test_a_fixed_order_is_not_a_shuffle():
-    values = np.arange(40.0)
-    in_order, shuffled = (lambda: list(values.reshape(4, 10))), dropping_last(0, values, 10)
-    for before, after in (in_order, shuffled), (shuffled, in_order):
-        with pytest.raises(ValueError, match="different data"):
-            jd.fit(distance, 0.0, after, epochs=2, resume=jd.fit(distance, 0.0, before, epochs=2))
-
-
 def test_a_loader_that_changes_only_in_a_later_epoch_is_other_data():
     def loader(late):
         passes = iter([EPOCH, EPOCH, late, EPOCH])
@@ -287,8 +330,7 @@ def test_runs_catch_up_on_another_shuffle_only_on_the_callers_word(stop, tmp_pat
         sweep(1, checkpoint=tmp_path)
     assert files() == before and partial.steps.max() == stop
     assert sweep(1, resume=tmp_path, assume_same="data").steps.min() == 4
-    for seed in 0, 2:
-        assert sweep(seed, checkpoint=tmp_path).loss.tolist() == sweep(0).loss.tolist()
+    assert sweep(0, checkpoint=tmp_path).loss.tolist() == sweep(0).loss.tolist()
 
 
 @pytest.mark.parametrize("more", [{"prune": 1}, {"patience": 1}])
@@ -386,6 +428,18 @@ def test_every_variant_gets_the_same_shuffles(in_memory, monkeypatch):
     call = {"epochs": 4, "validation": DATA, "seeds": 1, "fresh_seeds": 2, "max_rates": 8}
     table = jd.compare(line_loss, PARAMS, Shuffling(0), optimizers={"a": "sgd", "b": "sgd"}, **call)
     assert table.ranks == {"a": 1, "b": 1} and table.standings[0].score == table.standings[1].score
+
+
+def test_a_loader_that_repeats_only_its_first_batch_is_not_compared_unfairly(monkeypatch):
+    def sweep(data):
+        call = {"learning_rates": [0.1], "grid": {"nesterov": [False, True]}, "steps": 2}
+        return jd.sweep(distance, 0.0, data, **call)
+
+    monkeypatch.setattr(tape, "MEMORY_BYTES", 1)
+    assert sweep(lambda: [np.ones(2)] * 2).steps.min() == 2
+    passes = itertools.count()
+    with pytest.raises(ValueError, match="batch 2 is not the one that earlier runs had"):
+        sweep(lambda: [np.ones(2), np.full(2, float(next(passes)))])
 
 
 def test_shuffles_that_no_disk_could_keep_are_refused_at_once():

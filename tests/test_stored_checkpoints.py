@@ -4,14 +4,17 @@ import functools
 import json
 import shutil
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.runtime import wave
+from jaxdescent.runtime import format1, wave
+from jaxdescent.runtime.ledger import Ledger
 from tests.common import ROOT, cpu_only
-from tests.stored_calls import CALLS
+from tests.stored_calls import CALLS, table
 
 STORED = ROOT / "tests" / "format-1" / "checkpoints"
 RESULTS = json.loads((STORED / "results.json").read_text())  # of the unbroken runs
@@ -72,6 +75,26 @@ def test_other_steps_are_refused_whatever_the_version_of_jax(change, tmp_path, m
         CALLS["fit"](checkpoint=folder)
 
 
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_version_1_is_known_by_its_trace_of_a_loss_that_has_been_revised(batch_size, monkeypatch):
+    def ledger_of(cross_entropy):
+        data = table(50)[0], np.eye(2, dtype=np.float32)[np.arange(50) % 2]
+        loss = jax.jit(lambda w, batch: cross_entropy(batch[0] @ w, batch[1]))
+        jd.fit(loss, np.zeros((3, 2)), data, batch_size=batch_size, steps=1)
+        return ledgers[-1]
+
+    ledgers, progress = [], Ledger.progress
+    monkeypatch.setattr(Ledger, "progress", lambda x: ledgers.append(x) or progress(x))
+    then = ledger_of(lambda *args: optax.losses.softmax_cross_entropy(*args).mean())
+    call = {"version_1": format1._identity(then.job, "", True), "settings": ""}
+    call["jax"] = jax.__version__
+    now = ledger_of(jd.losses.softmax_cross_entropy)
+    assert format1._identity(now.job, "", True) != call["version_1"]
+    assert format1.differences(now.job, now.config, call) == ([], [])
+    other = ledger_of(lambda *args: 2 * jd.losses.softmax_cross_entropy(*args))
+    assert format1.differences(other.job, other.config, call) == (["loss"], [])
+
+
 def as_of_another_jax(run, *parts):
     call = run.progress[0].call
     call["jax"] = "0.1"
@@ -103,15 +126,26 @@ def in_a_double_well(scale, steps, rates, **more):
     )
 
 
-def test_another_jax_may_round_a_chaotic_run_in_another_way_unless_it_is_the_best():
-    first = as_of_another_jax(in_a_double_well(1.0, 200, [0.1, 0.95]))
-    other = in_a_double_well(1.0000002, 200, [0.1, 0.95])
-    assert abs(other.history.loss - first.history.loss).max() > 0.1
-    assert in_a_double_well(1.0000002, 210, [0.1, 0.95], resume=first).steps.min() == 210
-    first = as_of_another_jax(in_a_double_well(1.0, 200, [0.95]))
+@pytest.mark.parametrize("rates", [[0.95], [0.1, 0.95]])
+def test_a_chaotic_run_that_another_jax_rounds_in_another_way_needs_the_callers_word(rates):
+    first = as_of_another_jax(in_a_double_well(1.0, 200, rates))
     with pytest.raises(ValueError, match="use that version or pass assume_same='code'"):
-        in_a_double_well(1.0000002, 210, [0.95], resume=first)
-    assert in_a_double_well(1.0000002, 210, [0.95], resume=first, assume_same="code").steps == 210
+        in_a_double_well(1.0000002, 210, rates, resume=first)
+    longer = in_a_double_well(1.0000002, 210, rates, resume=first, assume_same="code")
+    assert longer.steps.min() == 210
+
+
+def test_another_jax_sees_that_a_run_no_longer_diverges():
+    def sweep(bound, **more):
+        def loss(w):
+            return w**2 + jnp.where(w > bound, jnp.nan, 0)
+
+        return jd.sweep(loss, -1.0, optimizer="sgd", learning_rates=[0.1, 0.9], steps=9, **more)
+
+    first = as_of_another_jax(sweep(0.5))
+    assert sweep(0.5, resume=first).status.ravel().tolist() == ["finished", "diverged"]
+    with pytest.raises(ValueError, match="different loss"):
+        sweep(5.0, resume=first)
 
 
 def test_no_word_of_the_callers_passes_what_can_be_seen_to_differ():
@@ -181,7 +215,7 @@ def test_another_jax_sees_another_figure_of_a_run_under_way(kind):
 
     first = as_of_another_jax(run(1, callback=lambda so_far: so_far.steps == 10))
     assert run(1, resume=first).steps == 20
-    with pytest.raises(ValueError, match="differed when they were repeated"):
+    with pytest.raises(ValueError, match="differed when they were computed again"):
         run(2, resume=first)
 
 

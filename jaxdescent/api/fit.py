@@ -120,7 +120,7 @@ def fit(
             True, the call ends there.
         checkpoint: A folder. The same call again resumes from it.
         assume_same: What is unchanged since the work that is resumed, where that cannot be checked
-            or takes too long: a loader's "data", or under another version of JAX, the "code".
+            or takes too long: a loader's "data", or the "code" under another JAX or in a callback.
 
     Returns:
         A `Run`, with the trained `params`, their `loss` on all the data, `status` and `history`.

@@ -14,6 +14,9 @@ __all__ = [
     "softmax_cross_entropy",
 ]
 
+# A checkpoint of format version 1 knows its loss by a trace that had no care for infinite logits.
+as_in_version_1 = jax.make_user_context(False)
+
 
 def _paired(predictions: ArrayLike, targets: ArrayLike) -> tuple[Array, Array]:
     """Both in one shape. A column against a vector is what people mean, so it is allowed."""
@@ -46,15 +49,17 @@ def _check_classes(logits: Array) -> None:
         )
 
 
-@jax.jit
 def _without_impossible_classes(logits: Array, labels: Array) -> Array:
     """A class with logit -inf and probability 0 adds nothing."""
+    if as_in_version_1.value:
+        return optax.losses.softmax_cross_entropy(logits, labels)
     return optax.losses.safe_softmax_cross_entropy(logits, labels)
 
 
-@jax.jit
 def _without_certain_rows(logits: Array, labels: Array) -> Array:
     """An infinite logit on the side of its label adds nothing."""
+    if as_in_version_1.value:
+        return optax.losses.sigmoid_binary_cross_entropy(logits, labels)
     certain = (logits == jnp.inf) & (labels == 1) | (logits == -jnp.inf) & (labels == 0)
     losses = optax.losses.sigmoid_binary_cross_entropy(jnp.where(certain, 0, logits), labels)
     return jnp.where(certain, 0, losses)

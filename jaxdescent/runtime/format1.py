@@ -14,6 +14,7 @@ from jaxdescent.core.blocks import block_sizes
 from jaxdescent.core.rows import Rows
 from jaxdescent.core.state import Status
 from jaxdescent.core.traced import Traced, array_digest, trace_each
+from jaxdescent.methods.losses import as_in_version_1
 from jaxdescent.runtime.failures import ERROR_BYTES
 from jaxdescent.runtime.identity import START, is_from_another_jax
 from jaxdescent.runtime.progress import Progress
@@ -21,7 +22,6 @@ from jaxdescent.trace.config import Config
 from jaxdescent.trace.job import Job
 
 _TRACED = (START, "loss", "optimizer", "schedule", "metrics")
-_REVISED_LOSSES = ("_without_impossible_classes", "_without_certain_rows")
 
 
 def _digest(parts: Iterable[str]) -> str:
@@ -89,10 +89,14 @@ def _traces(job: Job, function: Any, rows: Rows) -> list[Traced]:
     return found
 
 
-def _is_same_in_blocks(job: Job, name: str, digest: str) -> bool:
-    """Whether this part of the identity is the job's own, traced a block at a time."""
-    objective, held_out = job.objective, job.validation.count > 0
-    if name == "loss" and not job.timeline.batching.size:
+def _is_same_as_traced_then(job: Job, name: str, digest: str) -> bool:
+    """Whether this part of the identity is the job's own, traced as version 1 would have."""
+    objective, batching, held_out = job.objective, job.timeline.batching, job.validation.count > 0
+    if name == "loss" and batching.size:
+        shapes = map(job.data.shapes, filter(None, (batching.size, batching.tail)))
+        arguments = [(job.first_start, batch, objective.key_shape) for batch in shapes]
+        parts = [[trace_each(objective.gradient, arguments)]]
+    elif name == "loss":
         parts = [_traces(job, objective.gradient, job.data)]
     elif name == "metrics":
         parts = [_traces(job, functools.partial(objective.measure, metrics=not held_out), job.data)]
@@ -106,14 +110,11 @@ def _is_same_in_blocks(job: Job, name: str, digest: str) -> bool:
 
 
 def _was_revised(job: Job, name: str) -> bool:
-    """Whether we have since changed what this part traces to, so that only its values can tell."""
-    program = job.program
-    parts = {"loss": [program.gradient], "metrics": program.functions}
-    parts["optimizer"] = [program.update]
-    if name in parts and jax.default_backend() != "cpu":  # matmuls now ask for full precision
+    """Whether we may have changed what this part traces to, so that only its values can tell."""
+    if name == "optimizer" and job.program.update_calls_loss:
         return True
-    texts = [str(function.codes[0].jaxpr) for function in parts.get(name, [])]
-    return any(revised in text for revised in _REVISED_LOSSES for text in texts)
+    # Matmuls now ask for full precision.
+    return name in ("loss", "metrics", "optimizer") and jax.default_backend() != "cpu"
 
 
 def migrated(job: Job, progress: Progress, call: dict[str, Any]) -> Progress:
@@ -136,7 +137,8 @@ def differences(job: Job, config: Config, call: dict[str, Any]) -> tuple[list[st
         if is_from_another_jax(call):
             unsure += [name for name in names if name in _TRACED]
         else:
-            names = [name for name in names if not _is_same_in_blocks(job, name, theirs[name])]
+            with as_in_version_1(True):
+                names = [n for n in names if not _is_same_as_traced_then(job, n, theirs[n])]
             unsure += [name for name in names if _was_revised(job, name)]
         if different := [name for name in names if name not in unsure]:
             return different, []

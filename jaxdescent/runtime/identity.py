@@ -9,12 +9,13 @@ import numpy as np
 import xxhash
 
 from jaxdescent.core.rows import Rows
+from jaxdescent.core.state import BROKEN, Point
 from jaxdescent.core.traced import Traced, once_for_each
 from jaxdescent.runtime.diagnosis import first_step
 from jaxdescent.runtime.failures import tried
 from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.config import Config, Folds
-from jaxdescent.trace.job import Job
+from jaxdescent.trace.job import Job, Outcome
 from jaxdescent.trace.objective import Axes
 from jaxdescent.trace.tally import row_digests
 
@@ -102,8 +103,7 @@ def describe(job: Job, config: Config, key: str) -> dict[str, Any]:
     parts = values, code, {"metrics": _of_code(*measures)}
     return {
         "identity": [{name: str(value) for name, value in part.items()} for part in parts],
-        "witness": witness(job) if job.calls_back and not job.loader else None,
-        "first_batch": row_digests(job.data.leaves)[:64].tolist() if job.loader else None,
+        "first_batch": _digest(row_digests(job.data.leaves)) if job.loader else None,
         "key": key,
         "traced": list(job.objective.axes.traced),
         "steps": timeline.steps,
@@ -121,9 +121,7 @@ def differences(earlier: dict[str, Any], call: dict[str, Any], parts: int = 3) -
     return []
 
 
-def witness(job: Job) -> list[float]:
-    """Figures of the first step, which any change to a callback in it is likely to move."""
-    start = job.first_start
+def _step_figures(job: Job, start: Point) -> list[float]:
     if isinstance(step := tried(lambda: first_step(job, job.shared(), start)), str):
         return [0.0]
     value, grads, params = step
@@ -133,6 +131,18 @@ def witness(job: Job) -> list[float]:
     return np.nan_to_num(
         [float(value), *map(float, sums), *(np.sign(g.real).mean() for g in grads)]
     ).tolist()
+
+
+def witness(job: Job, outcome: Outcome) -> list[list[float]]:
+    """Figures that a change to a callback is likely to move: those of the first step, and the loss
+    where a run has got to. The gradient there may be all rounding."""
+    held = outcome.kept_lanes
+    rows = np.flatnonzero((outcome.steps[held] > 0) & ~np.isin(outcome.status[held], BROKEN))
+    latest = []
+    for row in rows[-1:]:
+        params, state = take(outcome.kept, (row, ...))
+        latest += _step_figures(job, Point(params, state, job.start_of(held[row]).hyper))[:1]
+    return [_step_figures(job, job.first_start), latest]
 
 
 def is_from_another_jax(call: dict[str, Any]) -> bool:

@@ -21,7 +21,7 @@ from jaxdescent.runtime.machine import Machine, this_machine
 from jaxdescent.runtime.plan import Plan, make_plan
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.runtime.reporting import call_back, progress_bar
-from jaxdescent.runtime.resuming import restore
+from jaxdescent.runtime.resuming import RESUME, restore
 from jaxdescent.runtime.scoring import start_scores
 from jaxdescent.runtime.wave import Waves
 from jaxdescent.runtime.workers import workers
@@ -117,7 +117,7 @@ class Earlier(NamedTuple):
             # The file is replaced, so state that it once kept must not be dropped.
             ledger.keeps_state |= saved.call.get("keeps_state", False)
         elif self.resumed is not None:
-            restore(ledger, self.resumed, "resume", True, self.may_shrink, rerun)
+            restore(ledger, self.resumed, RESUME, True, self.may_shrink, rerun)
         return ledger
 
 

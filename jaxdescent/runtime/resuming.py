@@ -20,9 +20,9 @@ from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.progress import SWEEP, Progress
 from jaxdescent.runtime.recheck import changed_values
 from jaxdescent.trace.job import Job, Outcome
-from jaxdescent.trace.loaders import OTHER_ORDER
 from jaxdescent.trace.tally import Used
 
+RESUME = "resume"  # the source that the caller has named, as against a checkpoint
 _BUDGET = "epochs or steps"
 
 
@@ -138,25 +138,32 @@ def _changes(
     return changes | ({} if progress.call["steps"] == job.timeline.steps else {_BUDGET: False})
 
 
-def _has_its_batches(ledger: Ledger, progress: Progress, adds_runs: bool) -> bool:
+def _other_batches(ledger: Ledger, progress: Progress, adds_runs: bool, is_named: bool) -> str:
+    """How the loader differs from the earlier one, if it does. `is_named` is for `resume=`."""
     job, call, loader = ledger.job, progress.call, ledger.job.loader
     assert loader is not None
     loader.is_resumed, used = True, Used(*call["used"])
     if not used.batches:
-        return True
+        return ""
     begins_alike = call["first_batch"] == ledger.call["first_batch"]
+    if "data" in ledger.config.assume_same:
+        loader.assume(used, begins_alike)
+        return ""
     waiting = ~progress.done
     waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False
     start = 0 if adds_runs or waiting.any() else progress.paused.steps.min(initial=call["steps"])
-    if "data" in ledger.config.assume_same:
-        loader.assume(used, begins_alike)
-    elif (loader.is_one_shot and not begins_alike) or not loader.recognises(
+    if (loader.is_one_shot and not begins_alike) or not loader.recognises(
         used, progress.rows, int(start) if begins_alike else used.batches, job.timeline.steps
     ):
-        return False
-    if adds_runs and loader.is_reshuffled and not loader.is_assumed:
-        raise ValueError(OTHER_ORDER)
-    return True
+        return (
+            "A loader must give the batches that were trained on, from its start. If it is the "
+            "same data, but drops, samples or augments rows at random"
+        )
+    # To go on from named work is right in any order. A checkpoint stands for an unbroken run.
+    goes_on = is_named and not adds_runs and (progress.paused.steps < job.timeline.steps).any()
+    if loader.is_reshuffled and not goes_on:
+        return "The loader has the same rows in another order. If it is only shuffled anew"
+    return ""
 
 
 def _compared(
@@ -222,19 +229,14 @@ def restore(
         raise OtherCallError(source, different, _if_same_call(call))
     outcome = jax.tree.structure(ledger.outcome).unflatten(jax.tree.leaves(progress.outcome))
     progress = progress._replace(outcome=outcome)
-    if different := changed_values(ledger, progress, seeds, unsure, rerun):
-        if not is_from_another_jax(call):
-            raise OtherCallError(source, different)
-        why = "cannot be repeated on a loader" if job.loader else "differed when they were repeated"
-        way_out = f"Its runs {why}. {_if_same_call(call)} or {_vouching(ledger, 'code')}"
+    different, why = changed_values(ledger, progress, seeds, unsure, rerun)
+    if different:
+        if_same = f"{_if_same_call(call)} or" if _if_same_call(call) else "If nothing has changed,"
+        way_out = f"{why}. {if_same} {_vouching(ledger, 'code')}"
         raise OtherCallError(source, different, way_out, "may have been")
     adds_runs = (settings >= 0).sum() * (seeds >= 0).sum() < job.lanes
-    if job.loader and not _has_its_batches(ledger, progress, adds_runs):
-        way_out = (
-            "A loader must give the rows that were trained on, from its start. If it is the same "
-            "data, but drops, samples or augments rows at random, make it anew with the seed that "
-            f"it had, or {_vouching(ledger, 'data')}"
-        )
+    if job.loader and (why := _other_batches(ledger, progress, adds_runs, source == RESUME)):
+        way_out = f"{why}, make it anew with the seed that it had, or {_vouching(ledger, 'data')}"
         raise OtherCallError(source, ["data"], way_out)
     has_only_other_trials = changes and changes.keys().isdisjoint(["seeds", _BUDGET])
     if has_only_other_trials and call.get("round", SWEEP) != SWEEP and _chooses_among_all(ledger):

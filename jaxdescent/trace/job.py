@@ -109,8 +109,14 @@ class Job:
 
     @cached_property
     def calls_back(self) -> bool:
-        """Whether its programs call out to Python, which no digest can see and which may raise."""
+        """Whether its programs call out to Python, which may raise."""
         return any("callback" in name for name in self.program.operation_names)
+
+    @cached_property
+    def reads_callbacks(self) -> bool:
+        """Whether Python can hand them values, which no digest sees."""
+        names = self.program.operation_names
+        return any("callback" in name and "debug" not in name for name in names)
 
     @cached_property
     def ending(self) -> tuple[np.ndarray, np.ndarray, list[bool]]:

@@ -20,7 +20,7 @@ AHEAD_BYTES = 2**25  # of a first pass that is read only to count it
 PEEKED = 512  # batches, at most, in which a short one is looked for before compiling
 SEARCHED = 10_000  # batches of a loader with no length, in which the end of a pass is looked for
 UNKNOWN_EPOCH = 100  # steps that stand for an epoch where its length is not known
-OTHER_ORDER = (
+_OTHER_ORDER = (
     "data is shuffled anew, so the runs that are left would get other batches than those that they "
     "are ranked with; make the loader anew with the seed that it had, or pass assume_same='data' "
     "to accept that"
@@ -79,7 +79,7 @@ class Loader:
         self.is_resumed = False  # whether some runs have had batches in an earlier call
         self.is_assumed = False  # whether the caller vouches for it, in any order
         self.is_shared = False  # whether later runs need the batches that the first ones get
-        self._tape: tape.Tape | None = None
+        self._tape: tape.Tape | tape.Repeating | None = None
         # The batches that follow a check of earlier work, and the step at which they begin.
         self._checked: tuple[Iterator[Leaves], int] | None = None
         self._base = Used()  # where its first pass stands in the runs' course
@@ -140,7 +140,7 @@ class Loader:
         """What runs have had, with the rows of a pass that they may have left unfinished."""
         used = self._longest.used
         is_whole = used.batches - used.pass_start == (self._longest.pass_length or self.length)
-        if self.is_reshuffled and self._has_fed:  # no one order gives their batches
+        if self.is_reshuffled and self._has_fed and not self.is_one_shot:  # no one order gives them
             used = used._replace(order=0)
         return used, None if is_whole else self._longest.rows
 
@@ -190,8 +190,8 @@ class Loader:
         )
         if used in self._recognised:
             return True
-        if self._goes_on and self._place.step:  # `batches` checks where it stands
-            return True
+        if self._goes_on and self._place.step:  # it is the iterator that they had, or none
+            return self._place.tally.used == used
         if self._base.batches:
             self._begin_at(Used())
         batches, tally = self._from_the_start(steps), self._tally(Used())
@@ -261,9 +261,10 @@ class Loader:
         if self.is_shared and not self.is_one_shot and self._tape is None:
             needed = steps * nbytes(self.first.leaves)
             if needed > tape.MEMORY_BYTES and self._begins_alike_again():  # it is spared the file
-                return self._passes(0, steps)
-            tape.refuse_if_no_room(needed)
-            self._tape = tape.Tape(self._passes(0, steps), sys.maxsize)
+                self._tape = tape.Repeating(lambda: self._passes(0, steps))
+            else:
+                tape.refuse_if_no_room(needed)
+                self._tape = tape.Tape(self._passes(0, steps), sys.maxsize)
         return self._tape or self._passes(0, steps)
 
     def trained_to(self, step: int) -> None:
@@ -277,7 +278,7 @@ class Loader:
     def refuse_if_unfair(self) -> None:
         """Before any step, since runs that come later may be waiting for the old order."""
         if self.is_shared and self.is_reshuffled and not self.is_assumed:
-            raise ValueError(OTHER_ORDER)
+            raise ValueError(_OTHER_ORDER)
 
     def batches(self, starts: set[int], steps: int) -> Iterator[Leaves]:
         """For runs that stand at these steps."""

@@ -18,19 +18,17 @@ class Used(NamedTuple):
     """What runs have trained on."""
 
     batches: int = 0
-    order: int = 0  # a digest of all the rows, as they came
+    order: int = 0  # a digest of all the batches, as they came
     pass_start: int = 0  # the batches before the last pass
     passes: int = 0  # a digest of the rows of each pass before it, whatever their order
     last: int = 0  # and of those of the last pass
-    repeats: bool | None = None  # whether all whole passes had one order, if there were several
 
     def may_be_shuffle_of(self, other: "Used") -> bool:
         """As far as the passes before the last can tell."""
-        has_same_passes = (self.pass_start, self.passes) == (other.pass_start, other.passes)
-        return has_same_passes and not (self.repeats or other.repeats)
+        return (self.pass_start, self.passes) == (other.pass_start, other.passes)
 
     def before_last_pass(self) -> "Used":
-        return Used(self.pass_start, 0, self.pass_start, self.passes, repeats=False)
+        return Used(self.pass_start, 0, self.pass_start, self.passes)
 
 
 @functools.cache
@@ -70,6 +68,10 @@ class _Hasher:
         pairs = zip(batch, self._kinds, strict=True)
         return [leaf.astype(dtype, copy=False).tobytes() for leaf, (dtype, _) in pairs]
 
+    def sizes(self, copies: Sequence[list[bytes]]) -> list[int]:
+        row_bytes = sum(dtype.itemsize * count for dtype, count in self._kinds)
+        return [sum(map(len, copy)) // row_bytes for copy in copies]
+
     def rows(self, copies: Sequence[list[bytes]]) -> np.ndarray:
         leaves = zip(zip(*copies, strict=True), self._kinds, strict=True)
         return row_digests(
@@ -84,7 +86,6 @@ class Tally:
         """`rows` are those of the last pass so far, or None if they are not to be kept."""
         self._hasher, self._waiting, self.used = _Hasher(first), deque[list[bytes]](), used
         self._rows, self._row_count = None if rows is None else [rows], 0
-        self._order, self._order_before = 0, -1  # of the last pass, and of the one before it
         self.pass_length = 0  # of the first, once it has ended
 
     @property
@@ -105,19 +106,19 @@ class Tally:
     def _begin_pass(self) -> None:
         passes = (self.used.passes * _ODD + self.used.last) % 2**64
         self.used = self.used._replace(pass_start=self.count, passes=passes, last=0)
-        self._order, self._order_before, self._row_count = 0, self._order, 0
+        self._row_count = 0
         self._rows = None if self._rows is None else []
 
     def _count(self, batches: int) -> None:
-        rows = self._hasher.rows([self._waiting.popleft() for _ in range(batches)])
+        copies = [self._waiting.popleft() for _ in range(batches)]
+        rows, (count, order, start, passes, last) = self._hasher.rows(copies), self.used
+        steps = np.arange(count, count + batches, dtype=np.uint64).repeat(
+            self._hasher.sizes(copies)
+        )
         places = np.arange(self._row_count, self._row_count + len(rows), dtype=np.uint64)
-        count, order, start, passes, last, repeats = self.used
-        placed = _plus(0, rows * (2 * places + 1))
-        self._order, self._row_count = (self._order + placed) % 2**64, self._row_count + len(rows)
-        if count + batches - start == self.pass_length and self._order_before >= 0:
-            repeats = repeats is not False and self._order == self._order_before
-        order = (order + placed * (2 * start + 1)) % 2**64
-        self.used = Used(count + batches, order, start, passes, _plus(last, rows), repeats)
+        order = _plus(order, rows * (2 * (steps * np.uint64(_ODD) + places) + 1))
+        self.used = Used(count + batches, order, start, passes, _plus(last, rows))
+        self._row_count += len(rows)
         if self._rows is None or self._row_count > MOST_ROWS:
             self._rows = None
         else:

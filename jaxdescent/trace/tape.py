@@ -1,14 +1,16 @@
 """Keeps a loader's batches, so that later runs get the very ones that the first runs got."""
 
+import array
 import itertools
 import pickle
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import IO
 
+import xxhash
 from tqdm import tqdm
 
 from jaxdescent.core.state import Leaves
@@ -60,4 +62,24 @@ class Tape:
                 batch = pickle.load(self._file)
             else:
                 batch = kept
+            yield batch
+
+
+class Repeating:
+    """Stands in for a tape where a loader gives its batches again, and keeps only their digests."""
+
+    def __init__(self, from_the_start: Callable[[], Iterator[Leaves]]):
+        self._from_the_start, self._digests = from_the_start, array.array("Q")
+
+    def __iter__(self) -> Iterator[Leaves]:
+        for number, batch in enumerate(self._from_the_start()):
+            digest = xxhash.xxh3_64_intdigest(b"".join(leaf.tobytes() for leaf in batch))
+            if number == len(self._digests):
+                self._digests.append(digest)
+            elif digest != self._digests[number]:
+                raise ValueError(
+                    f"data began as it had before, but batch {number + 1:,} is not the one that "
+                    "earlier runs had, so they could not be compared; pass a function that gives "
+                    "the same batches each time, or one that is shuffled anew from the first"
+                )
             yield batch
