@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxdescent as jd
-from jaxdescent.runtime import checkpoint, plan, wave
+from jaxdescent.runtime import checkpoint, plan, recheck, wave
 from jaxdescent.runtime.machine import this_machine
 from jaxdescent.search import study
 from tests.common import cpu_only, line_loss, output_of, regression, start_python
@@ -20,10 +20,10 @@ PARAMS, DATA = regression()
 KILLED = """
 import hashlib, os, signal, sys, jax, numpy as np
 import jaxdescent as jd
-from jaxdescent.runtime import archive
-from jaxdescent.runtime import checkpoint
-from jaxdescent.runtime import plan
-from jaxdescent.runtime import wave
+from jaxdescent.runtime import recheck, archive
+from jaxdescent.runtime import recheck, checkpoint
+from jaxdescent.runtime import recheck, plan
+from jaxdescent.runtime import recheck, wave
 from tests.common import line_loss, regression
 folder, engine, kill = sys.argv[1:]
 plan.BRIEFEST_CHUNK_SECONDS = 0
@@ -176,21 +176,65 @@ def test_ctrl_c_saves_first_even_between_two_tiles_of_a_chunk(where, tmp_path, m
     assert len(advanced) == unbroken  # nothing was done twice
 
 
-@pytest.mark.parametrize("part", ["loss", "gradient"])
-def test_a_callback_that_now_returns_something_else_is_refused(part, tmp_path):
-    box = {"loss": 1.0, "gradient": 1.0}
+def asking(function, *args):
+    shape = jax.ShapeDtypeStruct((), np.float32)
+    return jax.pure_callback(
+        lambda *x: np.float32(function(*x)), shape, *args, vmap_method="sequential"
+    )
 
-    def asked(name):
-        shape = jax.ShapeDtypeStruct((), np.float32)
-        return jax.pure_callback(lambda: np.float32(box[name]), shape, vmap_method="sequential")
+
+@pytest.mark.parametrize("part", ["loss", "gradient", "schedule", "projection"])
+def test_a_callback_that_now_returns_something_else_is_refused(part, tmp_path):
+    box = {part: 1.0}
+
+    def factor(name, step):  # the same at the first step and at the last
+        return asking(lambda step: box.get(name, 1) if 0 < step < 3 else 1, step)
+
+    def f(w, training, step):
+        return (w - (factor("gradient", step) if training else factor("loss", step - 2))) ** 2
+
+    options = {
+        "schedule": {"schedule": lambda step: factor("schedule", step)},
+        "projection": {"projection": lambda w: asking(lambda w: min(w, box[part] / 4), w)},
+    }
 
     def call():
-        def f(w, training):
-            return (w - asked("gradient" if training else "loss")) ** 2
+        loss = (lambda w: (w - 1) ** 2) if part in options else f
+        more = options.get(part, {}) | {"optimizer": "sgd", "learning_rate": 0.1}
+        return jd.minimize(loss, 0.0, steps=4, checkpoint=tmp_path, **more).params
 
-        return jd.minimize(f, 0.0, optimizer=jd.sgd(0.5), steps=2, checkpoint=tmp_path).params
-
-    assert call() == call() == 1
+    assert call() == call() > 0
     box[part] = 2.0
-    with pytest.raises(ValueError, match="a callback returns something else"):
+    with pytest.raises(ValueError, match=r"different code in a callback.*assume_same='code'"):
+        call()
+
+
+def test_long_work_is_not_repeated_for_a_callback(monkeypatch):
+    def call(steps, **more):
+        return jd.minimize(lambda w: (w - asking(lambda: 1)) ** 2, 0.0, steps=steps, **more)
+
+    monkeypatch.setattr(recheck, "MOST_SECONDS", 0)
+    first = call(4)
+    assert call(8, resume=first, assume_same="code").params == call(8).params
+    with pytest.raises(ValueError, match=r"would take.*assume_same='code'"):
+        call(8, resume=first)
+
+
+def test_a_run_that_failed_is_not_kept_once_its_cause_is_gone(tmp_path):
+    def target(w):
+        if w > limit:
+            raise OSError("no disk")
+        return 1
+
+    def call():
+        def loss(w):
+            return (w - asking(target, jax.lax.stop_gradient(w))) ** 2
+
+        options = {"optimizer": "sgd", "learning_rates": [0.001, 0.1], "steps": 40}
+        return jd.sweep(loss, 0.0, checkpoint=tmp_path, **options).status.ravel().tolist()
+
+    limit = 0.5
+    assert call() == call() == ["finished", "failed"]
+    limit = 2
+    with pytest.raises(ValueError, match="different code in a callback"):
         call()

@@ -148,7 +148,10 @@ def test_resuming_takes_a_new_shuffle_but_no_other_data(tmp_path):
     for other in Shuffling(0, sign=-1), iter(Shuffling(1)):
         with pytest.raises(ValueError, match="different data"):
             fit(other, epochs=2, checkpoint=tmp_path)
-    assert fit(Shuffling(1), epochs=3, resume=tmp_path).steps == 6
+    longer = fit(Shuffling(1), epochs=3, resume=tmp_path)
+    assert longer.steps == 6 and "not over all the data" in str(longer)
+    with pytest.raises(ValueError, match="shuffled anew, pass assume_same"):  # no seed would do
+        fit(Shuffling(0), epochs=3, resume=longer)
 
 
 @pytest.mark.parametrize("stop", [1, 2, 4])
@@ -177,29 +180,29 @@ def test_an_iterator_that_other_work_has_used_is_other_data():
         fit(other, steps=4, resume=first)
 
 
-@pytest.mark.parametrize("stop", [6, 9])
-@pytest.mark.parametrize("part", ["first", "late", "metric"])
-def test_a_callback_that_now_returns_something_else_is_refused(part, stop, tmp_path):
-    box = dict.fromkeys(("first", "late", "metric"), 1.0)
+def test_a_callback_that_gives_values_needs_the_callers_word():
+    def loss(params, batch):
+        one = jax.pure_callback(lambda: np.float32(1), jax.ShapeDtypeStruct((), np.float32))
+        return one * line_loss(params, batch)
 
-    def asked(name):
-        shape = jax.ShapeDtypeStruct((), np.float32)
-        return jax.pure_callback(lambda: np.float32(box[name]), shape, vmap_method="sequential")
+    def call(**more):
+        return jd.fit(loss, PARAMS, lambda: EPOCH, optimizer="sgd", learning_rate=0.1, **more)
 
-    def loss(params, batch, step):
-        return line_loss(params, batch) * jnp.where(step < 2, asked("first"), asked("late"))
+    first = call(epochs=1)
+    with pytest.raises(ValueError, match=r"code in a callback.*on a loader.*assume_same='code'"):
+        call(epochs=2, resume=first)
+    longer = call(epochs=2, resume=first, assume_same="code")
+    assert_allclose(longer.params["w"], by_optax(EPOCH * 2), rtol=1e-5)
 
-    def call(data=lambda: EPOCH, **more):
-        more |= {"validation": DATA, "metrics": {"m": lambda *_: asked("metric")}, "epochs": 3}
-        return jd.fit(loss, PARAMS, data, optimizer="sgd", learning_rate=0.1, **more)
 
-    call(checkpoint=tmp_path, callback=lambda run: run.steps == stop)
-    assert_allclose(call(resume=tmp_path).params["w"], by_optax(EPOCH * 3), rtol=1e-5)
-    with pytest.raises(ValueError, match="only on the first batch that it had"):
-        call(lambda: [EPOCH[1], EPOCH[0], EPOCH[2]], resume=tmp_path)
-    box[part] = 2.0
-    with pytest.raises(ValueError, match=r"a callback returns something else.*assume_same='code'"):
-        call(checkpoint=tmp_path)
+def test_callbacks_that_only_log_or_raise_need_no_check():
+    def loss(params, batch):
+        value = line_loss(params, batch)
+        jax.debug.callback(lambda _: None, value)
+        return library("equinox").error_if(value, value > 1e9, "too large")
+
+    first = jd.fit(loss, PARAMS, lambda: EPOCH, epochs=1)
+    assert jd.fit(loss, PARAMS, lambda: EPOCH, epochs=2, resume=first).steps == 6
 
 
 @pytest.mark.parametrize("make", [iter, lambda batches: lambda: batches])

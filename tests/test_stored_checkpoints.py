@@ -219,6 +219,17 @@ def test_another_jax_sees_another_figure_of_a_run_under_way(kind):
         run(2, resume=first)
 
 
+@pytest.mark.parametrize(
+    ("start", "more"), [([1.0, 1.0], {"trainable": [True, False]}), ([np.ones(2), 1.0], {})]
+)
+def test_another_jax_sees_a_model_of_other_shapes(start, more):
+    def run(start, **more):
+        return jd.minimize(lambda w: (w[0] ** 2).sum() + w[1] ** 2, start, steps=4, **more)
+
+    with pytest.raises(ValueError, match="different params or state"):
+        run(start, resume=as_of_another_jax(run([1.0, 1.0])), **more)
+
+
 def test_another_jax_may_round_the_start_in_another_way():
     def run(start, steps, **more):
         return jd.minimize(lambda w: w**2, start, learning_rate=0.01, steps=steps, **more)

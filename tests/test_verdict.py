@@ -33,6 +33,7 @@ def test_flags(rates, flags):
 def test_advice_points_the_right_way():
     assert "above 0.1" in str(sweep_q([0.1, 0.001], steps=10))
     assert "below 1.5" in str(sweep_q([1.5, 1.9], steps=10))
+    assert "below 1.5" in str(sweep_q([1.5, 19], steps=10))
     assert "above 1e-11" in str(sweep_q([1e-12, 1e-11], steps=10))
 
 
@@ -432,3 +433,40 @@ def test_a_sharp_downward_curvature_sets_the_limit_if_any_is_upward(size, other,
     call = {"optimizer": "sgd", "learning_rates": [1e-3], "steps": 2}
     result = jd.sweep(lambda w: curvatures @ w**2 / 2, np.ones(size), **call)
     assert result.verdict.predicted_limit == pytest.approx(limit, rel=0.01)
+
+
+def least_squares():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((400, 5)).astype(np.float32)
+    y = X @ np.array([1, -2, 3, 0.5, 0], np.float32) + rng.standard_normal(400, np.float32) / 2
+    return (X[:300], y[:300]), (X[300:], y[300:])
+
+
+def residuals(w, rows):
+    return rows[0] @ w - rows[1]
+
+
+def test_an_average_does_not_pay_for_the_swings_of_the_plain_params():
+    task = lambda *args: abs(residuals(*args)).max(), np.zeros(5), least_squares()[0]
+    call = {"optimizer": "sgd", "steps": 300, "average": "polyak"}
+    dense = jd.sweep(*task, learning_rates=np.geomspace(0.03, 3, 21), **call)
+    for result in dense, jd.tune(*task, **call):
+        assert result.recommended.loss < 1.03 * dense.loss.min() and "luck" not in str(result)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "call"),
+    [
+        (jnp.mean, {"learning_rates": [0.1, 0.2, 0.4], "steps": 100, "average": "polyak"}),
+        (jnp.sum, {"learning_rates": [1e-4, 3e-4, 1e-3], "steps": 60, "batch_size": 2}),
+    ],
+)
+def test_a_score_that_is_still_falling_is_not_stuck(reduce, call):
+    task = lambda *args: reduce(residuals(*args) ** 2), np.zeros(5), least_squares()[0]
+    assert jd.sweep(*task, optimizer="sgd", **call).verdict.regimes[:2] == ("too slow",) * 2
+
+
+def test_a_slow_rate_below_one_that_diverges_is_not_sent_lower():
+    task = lambda *args: (residuals(*args) ** 2).mean(), np.zeros(5), least_squares()[0]
+    result = jd.sweep(*task, optimizer="sgd", learning_rates=[0.01, 1], steps=30)
+    assert "try rates between 0.01 and 1" in result.verdict.advice

@@ -129,10 +129,14 @@ class Traced:
     closed_over: tuple[list[Any], ...]
     codes: tuple[Code, ...] = field(metadata={"static": True})
 
-    def __call__(self, *args: Any) -> Any:
+    def at(self, args: Any) -> tuple[Code, list[Any]]:
+        """The trace for these arguments' shapes, and what it closed over."""
         index = [code.shapes for code in self.codes].index(_shapes(args))
         code = self.codes[index]
-        closed_over = list(map(from_bits, self.closed_over[index], code.key_impls))
+        return code, list(map(from_bits, self.closed_over[index], code.key_impls))
+
+    def __call__(self, *args: Any) -> Any:
+        code, closed_over = self.at(args)
         results = jax.core.eval_jaxpr(code.jaxpr, closed_over, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(code.outputs), results)
 

@@ -40,7 +40,7 @@ def without_a_winner(sweep: SweepRecord) -> str:
             return f"Every rate {fate}. Try smaller rates, below {_ceiling(sweep)}, or use jd.tune."
         return (
             f"Every rate {fate}, even {lowest:.3g}. Scale the data and the loss to about 1, and "
-            "check that the loss and the optimizer stay finite near the start."
+            "check that the loss and the optimizer stay finite near the start, on every batch."
         )
     if (status == Status.PRUNED).any():
         return "No setting that survived pruning finished. Try smaller rates, or without prune."
@@ -96,6 +96,14 @@ def _after_no_progress(reading: Reading) -> str:
     )
 
 
+def _lags(reading: Reading, above: int) -> bool:
+    """Whether the best is still on its way, far below the next rate, and does not overshoot."""
+    rate, sweep = reading.rates[reading.best], reading.sweep
+    if reading.rates[above] < 3 * rate or late_fall(reading) <= 0.1:
+        return False
+    return not (sweep.is_plain_descent and rate > sweep.stability_limit() / 2)
+
+
 def _wider_rates(reading: Reading) -> Iterator[str]:
     rates, means, best = reading.rates, reading.means, reading.best
     if rates[0] == rates[-1]:
@@ -103,10 +111,13 @@ def _wider_rates(reading: Reading) -> Iterator[str]:
     elif rates[best] in rates[[0, -1]]:
         upwards = rates[best] == rates[-1]
         inner = int(np.flatnonzero(rates != rates[best])[-1 if upwards else 0])
-        if not upwards and reading.curves.has_barely_begun(best, inner):
+        is_worse = means[inner] > means[best] + reading.slack  # else the score has levelled off
+        if not upwards and (
+            reading.curves.has_barely_begun(best, inner) or (is_worse and _lags(reading, inner))
+        ):
             between = f"{rates[best]:.3g} and {rates[inner]:.3g}"
             yield f"the best is slow, and the next rate goes too far: try rates between {between}"
-        elif means[inner] > means[best] + reading.slack:  # else the score has levelled off
+        elif is_worse:
             wider = f"{'above' if upwards else 'below'} {rates[best]:.3g}"
             yield f"the best is at the edge of the grid: try rates {wider} too, or use jd.tune"
 

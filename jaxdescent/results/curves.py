@@ -72,6 +72,7 @@ def of_the_score(
             evaluated[sweep.select] if has_evaluations else part.training_means(sweep.select)[rows]
         )
         is_whole = outcome.best_steps[rows] == part.history_steps[-1]
+        is_whole &= has_evaluations or not sweep.is_averaged  # whose swings training does not show
         with np.errstate(all="ignore"):
             found = measure(sign * curves, sign * outcome.scores[rows, column])
         return np.where(is_whole & np.isfinite(found), found, 0)
@@ -104,7 +105,8 @@ def luck(sweep: SweepRecord, lanes: np.ndarray) -> np.ndarray:
         return np.where(is_whole & np.isfinite(spread), spread, 0)
 
     found = of_the_score(sweep, lanes, lambda x, ends: _second_halves(x).mean(axis=1) - ends)
-    if sweep.select == "validation_loss":  # a few easy rows can hide the swings
+    # A few easy rows can hide the swings.
+    if sweep.select == "validation_loss" and not sweep.is_averaged:
         found = np.maximum(found, sweep.gathered(lanes, in_training))
     start, end = (
         scores[..., sweep.ranking.column].ravel()[lanes]
@@ -191,7 +193,9 @@ class Curves:
         course, loss, places = self.training, self.scores[..., 0], np.arange(len(self.status))
         gap, least = np.abs(loss - loss[best]), 4 * rounding(course.last, self.dtype)
         falls = course.fall > course.doubt + np.maximum(least, 1e-4 * gap)
-        is_level = ~falls & (np.maximum(course.doubt, -course.fall) < gap / 20) & self._has_a_curve
+        # The curves must show the gap, which may be that of an average, or of a sum of all rows.
+        seen = np.minimum(gap, course.last - course.last[best] - least)
+        is_level = ~falls & (np.maximum(course.doubt, -course.fall) < seen / 20) & self._has_a_curve
         is_above, direction = places > lowest_good, self.direction()
         words = np.where(is_above | (direction > 0), "too high", "too slow").astype(object)
         words[~is_above & (direction < 0) & _most(is_level & self._has_moved(gap))] = "stuck"
@@ -261,6 +265,8 @@ class Curves:
             return 0
         if (np.diff(late) <= 0).all():
             before, after = np.interp(0.75, times, late), late[-1]
+            if count < 4:  # so few entries may fall by chance, as others have risen
+                least = max(least, np.diff(curve).max())
         elif count > 3 and np.isfinite(late).all():
             (slope, offset), spread = np.polyfit(times, late, 1, cov=True)
             if slope > -2.5 * np.sqrt(spread[0, 0]):

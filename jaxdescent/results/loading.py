@@ -56,7 +56,7 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
             "has_test": False,
         }
         part |= {"numbers": np.arange(len(outcome["status"])), "made_by": None, "progress": None}
-        saved |= {"trials": {}, "folds": 0, "drifts": False, "parts": [part]}
+        saved |= {"trials": {}, "folds": 0, "drifts": False, "is_averaged": False, "parts": [part]}
         if "validation_loss" in saved["legend"]["score_names"]:
             outcome["scores"][outcome["status"] == Status.DIVERGED, 1] = np.inf
         losses = outcome["scores"][:, 0].reshape(-1, seeds)

@@ -43,6 +43,10 @@ class Run(RunRecord, Tabular):
             notes = [sentence(self.fault)]
         elif isinstance(self.status, str) and self.status == "diverged":
             notes = ["The run diverged. Try a smaller learning rate, or let jd.tune find one."]
+            if is_earlier and self.best_step:
+                notes += [f"Its params are the best from before that, at step {self.best_step}."]
+        elif self.progress and self.progress[0].call["first_batch"] is not None and self.steps:
+            notes = ["loss is the mean in training over the last steps, not over all the data."]
         return Table("Run", list(shown), [list(shown.values())], notes)
 
     def to_dataframe(self) -> Any:

@@ -39,6 +39,7 @@ class SweepRecord:
     stability_limit: Deferred
     is_random: bool  # whether another seed could give another run
     drifts: bool  # whether the loss moves with a state that the params have no hand in
+    is_averaged: bool  # whether runs are scored at other params than those that they train
     unranked: tuple[str, ...]  # the axes that change what the score means
     fault: str  # why no rate could help, if that is known
     confirmation: Confirmation | None = None

@@ -42,6 +42,7 @@ SWEEP = [
     "is_plain_descent",
     "is_random",
     "drifts",
+    "is_averaged",
     "unranked",
     "fault",
     "trials",

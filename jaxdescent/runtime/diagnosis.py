@@ -4,6 +4,7 @@ from typing import Any
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdescent.core.blocks import Blocks, over_rows
@@ -172,6 +173,26 @@ def _fault_of_the_optimizer(job: Job, outcome: Outcome, grads: Leaves) -> str:
     return ""
 
 
+def _batch_at_fault(job: Job, outcome: Outcome) -> str:
+    """Where the first run stopped, a batch may have no finite gradient even at the start."""
+    timeline, first = job.timeline, int(outcome.steps[0])
+    if outcome.status[0] != Status.DIVERGED or not job.clock.batching.size:
+        return ""
+    batching, count = timeline.batching, min(timeline.snapshot_every, timeline.steps - first)
+    ticks = job.clock.seeded_part.ticks(jnp.asarray(job.seeds[0]), jnp.int32(first), count)
+    for step, rows in enumerate(np.asarray(ticks.rows), first + 1):
+        rows = rows[: batching.tail or None] if step % batching.steps_per_epoch == 0 else rows
+        key = None if ticks.key is None else ticks.key[step - first - 1]
+        args = job.program.gradient, job.data.read(rows), job.first_start, key
+        if not np.isfinite(_flat(compiled(_gradient, *args, blocks=None)(*args))).all():
+            return (
+                f"the batch of step {step:,} has a gradient that is not finite even at the start, "
+                "whatever the rate: guard any division by a count of rows, as with "
+                "jnp.maximum(count, 1), or use larger batches"
+            )
+    return ""
+
+
 def lowered_its_loss(outcome: Outcome) -> bool:
     """Whether any run did."""
     before, after = outcome.start_scores[:, 0], outcome.scores[:, 0]
@@ -194,6 +215,8 @@ def diagnose(job: Job, outcome: Outcome, memory: int) -> str:
                 "start, whatever the rate: start elsewhere, or guard any sqrt, norm, log or "
                 "division at 0"
             )
+    if fault := _batch_at_fault(job, outcome):
+        return fault
     if job.program.project:
         if not np.isfinite(first_step(job, shared, job.first_start)[0]):
             return "the loss is not finite at the start, before any projection: start from inside"

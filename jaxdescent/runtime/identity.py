@@ -9,13 +9,10 @@ import numpy as np
 import xxhash
 
 from jaxdescent.core.rows import Rows
-from jaxdescent.core.state import BROKEN, Point
 from jaxdescent.core.traced import Traced, once_for_each
-from jaxdescent.runtime.diagnosis import first_step
-from jaxdescent.runtime.failures import tried
 from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.config import Config, Folds
-from jaxdescent.trace.job import Job, Outcome
+from jaxdescent.trace.job import Job
 from jaxdescent.trace.objective import Axes
 from jaxdescent.trace.tally import row_digests
 
@@ -119,30 +116,6 @@ def differences(earlier: dict[str, Any], call: dict[str, Any], parts: int = 3) -
         if different := [name for name in ours | theirs if theirs.get(name) != ours.get(name)]:
             return ["projection"] if "projection" in different else different
     return []
-
-
-def _step_figures(job: Job, start: Point) -> list[float]:
-    if isinstance(step := tried(lambda: first_step(job, job.shared(), start)), str):
-        return [0.0]
-    value, grads, params = step
-    moves = [new - old for new, old in zip(params, start.params, strict=True)]
-    weights = np.random.default_rng(0)
-    sums = (np.abs(x.ravel()) @ weights.uniform(1, 2, x.size) for x in (*grads, *moves))
-    return np.nan_to_num(
-        [float(value), *map(float, sums), *(np.sign(g.real).mean() for g in grads)]
-    ).tolist()
-
-
-def witness(job: Job, outcome: Outcome) -> list[list[float]]:
-    """Figures that a change to a callback is likely to move: those of the first step, and the loss
-    where a run has got to. The gradient there may be all rounding."""
-    held = outcome.kept_lanes
-    rows = np.flatnonzero((outcome.steps[held] > 0) & ~np.isin(outcome.status[held], BROKEN))
-    latest = []
-    for row in rows[-1:]:
-        params, state = take(outcome.kept, (row, ...))
-        latest += _step_figures(job, Point(params, state, job.start_of(held[row]).hyper))[:1]
-    return [_step_figures(job, job.first_start), latest]
 
 
 def is_from_another_jax(call: dict[str, Any]) -> bool:

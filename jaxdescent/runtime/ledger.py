@@ -12,7 +12,7 @@ from jaxdescent.core.ending import Stopped
 from jaxdescent.core.scan import Log
 from jaxdescent.core.state import RUNNING, Lane, Leaves, Point, Status
 from jaxdescent.runtime.failures import ERROR_BYTES, as_bytes
-from jaxdescent.runtime.identity import describe, start_digests, witness
+from jaxdescent.runtime.identity import describe, start_digests
 from jaxdescent.runtime.progress import Paused, Progress, together
 from jaxdescent.runtime.sizes import lane_bytes, start_bytes
 from jaxdescent.runtime.tiles import take
@@ -119,9 +119,8 @@ class Ledger:
         job, call = self.job, self.call | {"seconds": self.seconds, "keeps_state": self.keeps_state}
         used, rows = job.loader.record() if job.loader else ((), None)
         paused = together([*self._paused, *running])
-        figures = witness(job, self.outcome) if job.reads_callbacks else None
         return Progress(
-            call | {"used": list(used), "witness": figures},
+            call | {"used": list(used)},
             job.hyper,
             job.seeds,
             self._starts,

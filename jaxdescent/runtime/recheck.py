@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,19 +11,24 @@ import numpy as np
 from jaxdescent.core.program import score
 from jaxdescent.core.state import BROKEN, RUNNING, Point, Status
 from jaxdescent.runtime.failures import tried
-from jaxdescent.runtime.identity import START, witness
+from jaxdescent.runtime.identity import START
 from jaxdescent.runtime.ledger import Ledger
 from jaxdescent.runtime.progress import Progress
 from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.job import Job, Outcome
 
-CALLBACK = "loss, metrics or optimizer (a callback returns something else)"
+CALLBACK = "code in a callback"
+MOST_SECONDS = 60  # of earlier work that is repeated for the sake of a callback
 ROUNDING = 1e-3  # by which a repeated run may differ
 
 
 def _are_close(ours: Any, saved: Any) -> bool:
     return bool(np.allclose(ours, saved, rtol=1e-4, atol=1e-7, equal_nan=True))
+
+
+def _scores(*args: Any) -> np.ndarray:
+    return np.array(compiled(score, *args)(*args))
 
 
 def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: Any) -> bool:
@@ -39,13 +45,10 @@ def _scores_still_hold(job: Job, outcome: Outcome, done: np.ndarray, has_start: 
     for row in np.flatnonzero(is_sound):
         lane, (params, state) = outcome.kept_lanes[row], take(outcome.kept, row)
         checks.append((lane, Point(params, state, job.start_of(lane).hyper), outcome.scores[lane]))
-    columns = np.arange(job.score_counts[0])
-    if job.loader:  # these are means in training
-        columns = np.setdiff1d(columns, [0, int(job.objective.repeats_loss), *job.aux.values()])
-    for lane, point, saved in checks if len(columns) else []:
+    for lane, point, saved in checks:
         args = job.shared(lane % job.fold_count), point, job.origin_of(lane)
-        ours = tried(lambda args=args: np.array(compiled(score, *args)(*args)))  # type: ignore[misc]
-        if isinstance(ours, str) or not _are_close(ours[columns], saved[columns]):
+        ours = tried(partial(_scores, *args))
+        if isinstance(ours, str) or not _are_close(ours, saved):
             return False
     return True
 
@@ -59,14 +62,19 @@ def _repeats(
     ours = rerun(dataclasses.replace(job, hyper=take(job.hyper, settings)))
     places = rows * seeds + lanes % seeds
     theirs = saved.losses[lanes, : ours.losses.shape[1]]
-    is_kept = job.timeline.history_steps <= saved.steps[lanes, None]
+    is_broken = np.isin(saved.status[lanes], BROKEN)
+    # A run that broke down is last checked where a chunk happens to end.
+    steps = np.minimum(saved.steps[lanes], np.where(is_broken, ours.steps[places], np.inf))
+    is_kept = job.timeline.history_steps <= steps[:, None]
     is_kept &= np.cumprod(np.isfinite(theirs), axis=1, dtype=bool)
     size = np.abs(np.where(is_kept, theirs, 0))
     size += ROUNDING * size.max(axis=1, keepdims=True) + 1e-30
     with np.errstate(all="ignore"):
         is_near = np.abs(theirs - ours.losses[places]) <= ROUNDING * size
-    is_broken = np.isin(saved.status[lanes], BROKEN)
-    if not is_near[is_kept].all() or not np.isin(ours.status[places[is_broken]], BROKEN).all():
+    # Format version 1 had another rule for a blow-up that stays finite.
+    ended_early = is_broken & (saved.steps[lanes] < job.timeline.steps)
+    is_other = (ours.status[places] != saved.status[lanes]) & ended_early
+    if is_other.any() or not is_near[is_kept].all():
         return False
     lanes, places = lanes[~is_broken], places[~is_broken]
     is_whole = saved.steps[lanes] == ours.steps[places]
@@ -124,12 +132,6 @@ def _takes_its_course(
     return True
 
 
-def _callbacks_answer_alike(job: Job, progress: Progress, has_start: bool) -> bool:
-    saved, ours = progress.call.get("witness"), witness(job, progress.outcome)
-    pairs = list(zip(ours, saved or ours, strict=True))[0 if has_start else 1 :]
-    return all(len(new) == len(old) and _are_close(new, old) for new, old in pairs)
-
-
 def changed_values(
     ledger: Ledger,
     progress: Progress,
@@ -145,18 +147,17 @@ def changed_values(
     names = unsure + [CALLBACK] * job.reads_callbacks
     if not names or "code" in config.assume_same:
         return [], ""
-    if job.loader and unsure:
-        return unsure, "Its runs cannot be repeated on a loader"
-    if progress.call.get("first_batch") != ledger.call["first_batch"]:
-        return names, "Its callbacks can be checked only on the first batch that it had"
+    if job.loader:
+        return names, "Its runs cannot be repeated on a loader"
+    # Format version 1 must resume with no word from the caller.
+    if not unsure and progress.call["seconds"] > MOST_SECONDS and "version_1" not in progress.call:
+        return names, f"To repeat its runs as a check would take {progress.call['seconds']:,.0f} s"
     rows = seeds[:: job.fold_count] // job.fold_count
     starts = jax.tree.map(lambda leaf: leaf[rows % len(leaf)], job.starts)
     earlier = dataclasses.replace(job, hyper=progress.hyper, seeds=progress.seeds, starts=starts)
-    holds = _scores_still_hold(earlier, saved, progress.done, has_start)
-    if holds and job.reads_callbacks:
-        holds = _callbacks_answer_alike(earlier, progress, has_start[0])
-    if holds and unsure:
-        # No loss shows an average, nor a start that is mirrored.
-        by_params = START in unsure or config.average is not None
-        holds = _takes_its_course(earlier, progress, has_start, by_params, rerun)
+    # No loss shows an average, nor a start that is mirrored.
+    by_params = START in unsure or config.average is not None
+    holds = _scores_still_hold(earlier, saved, progress.done, has_start) and _takes_its_course(
+        earlier, progress, has_start, by_params, rerun
+    )
     return ([], "") if holds else (names, "Its figures differed when they were computed again")

@@ -45,6 +45,8 @@ def _why_not_longer(job: Job, progress: Progress, old: np.ndarray) -> str:
             f"it had a budget of {steps} steps, and this call has only {job.timeline.steps}; give "
             "at least that budget, or start a new call from its params"
         )
+    if progress.call.get("round", SWEEP) != SWEEP:
+        return "a search keeps no state; start it afresh, or sweep its winning settings for longer"
     if not np.isin(finished, progress.paused.lanes).all():
         return (
             "some of its runs were made without keep='state', so their optimizer's state is gone; "
@@ -139,7 +141,7 @@ def _changes(
 
 
 def _other_batches(ledger: Ledger, progress: Progress, adds_runs: bool, is_named: bool) -> str:
-    """How the loader differs from the earlier one, if it does. `is_named` is for `resume=`."""
+    """How the loader differs from the earlier one, and what to do. `is_named` is for `resume=`."""
     job, call, loader = ledger.job, progress.call, ledger.job.loader
     assert loader is not None
     loader.is_resumed, used = True, Used(*call["used"])
@@ -152,17 +154,20 @@ def _other_batches(ledger: Ledger, progress: Progress, adds_runs: bool, is_named
     waiting = ~progress.done
     waiting[np.concatenate([progress.wave, progress.paused.lanes]).astype(int)] = False
     start = 0 if adds_runs or waiting.any() else progress.paused.steps.min(initial=call["steps"])
+    vouching = _vouching(ledger, "data")
+    # Work that has had several orders cannot be given any one of them again.
+    fix = f"make it anew with the seed that it had, or {vouching}" if used.order else vouching
     if (loader.is_one_shot and not begins_alike) or not loader.recognises(
         used, progress.rows, int(start) if begins_alike else used.batches, job.timeline.steps
     ):
         return (
             "A loader must give the batches that were trained on, from its start. If it is the "
-            "same data, but drops, samples or augments rows at random"
+            f"same data, but drops, samples or augments rows at random, {fix}"
         )
     # To go on from named work is right in any order. A checkpoint stands for an unbroken run.
     goes_on = is_named and not adds_runs and (progress.paused.steps < job.timeline.steps).any()
     if loader.is_reshuffled and not goes_on:
-        return "The loader has the same rows in another order. If it is only shuffled anew"
+        return f"The loader has the same rows in another order. If it is only shuffled anew, {fix}"
     return ""
 
 
@@ -179,6 +184,17 @@ def _compared(
         different = different or differences(call, ledger.call, parts=1)
         return different, start + differences(call, ledger.call)
     return different + start or differences(call, ledger.call), []
+
+
+def _has_other_shapes(ours: Outcome, theirs: Outcome) -> bool:
+    """In the model or its figures. The leaves of a checkpoint's model are in one list."""
+
+    def shapes(outcome: Outcome) -> list[Any]:
+        model = jax.tree.leaves((outcome.path, outcome.kept))
+        ends = [leaf.shape[1 + (n < len(ours.path)) :] for n, leaf in enumerate(model)]
+        return [outcome.scores.shape[-1], outcome.aux.shape[-1], *ends]
+
+    return shapes(ours) != shapes(theirs)
 
 
 def _if_same_call(call: dict[str, Any]) -> str:
@@ -225,8 +241,10 @@ def restore(
             "budget, so its earlier steps would change. Give a schedule of your own that does not "
             "depend on the budget, or start afresh"
         )
-    if different:
-        raise OtherCallError(source, different, _if_same_call(call))
+    if different := different or unsure * _has_other_shapes(ledger.outcome, progress.outcome):
+        is_search = not may_grow and "version_1" not in call
+        growing = "To add trials or optimizers to a search, pass its result as resume=" * is_search
+        raise OtherCallError(source, different, _if_same_call(call) or growing)
     outcome = jax.tree.structure(ledger.outcome).unflatten(jax.tree.leaves(progress.outcome))
     progress = progress._replace(outcome=outcome)
     different, why = changed_values(ledger, progress, seeds, unsure, rerun)
@@ -236,8 +254,7 @@ def restore(
         raise OtherCallError(source, different, way_out, "may have been")
     adds_runs = (settings >= 0).sum() * (seeds >= 0).sum() < job.lanes
     if job.loader and (why := _other_batches(ledger, progress, adds_runs, source == RESUME)):
-        way_out = f"{why}, make it anew with the seed that it had, or {_vouching(ledger, 'data')}"
-        raise OtherCallError(source, ["data"], way_out)
+        raise OtherCallError(source, ["data"], why)
     has_only_other_trials = changes and changes.keys().isdisjoint(["seeds", _BUDGET])
     if has_only_other_trials and call.get("round", SWEEP) != SWEEP and _chooses_among_all(ledger):
         return  # a search runs such a round again

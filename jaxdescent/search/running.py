@@ -151,6 +151,7 @@ def run_trials(
             stability_limit=Deferred.known(math.nan),
             is_random=is_random,
             drifts=any(any(job.ending[2]) for job in jobs),
+            is_averaged=any(job.program.to_evaluate for job in jobs),
             unranked=programs.unranked,
             fault="",
         )

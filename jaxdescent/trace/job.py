@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import numpy as np
+from jax.extend import core
 
 from jaxdescent.core.clock import Clock
 from jaxdescent.core.flat import arguments_read, drifting_state
@@ -15,6 +16,7 @@ from jaxdescent.core.program import Program, TileInputs
 from jaxdescent.core.rows import Rows, subsets_of
 from jaxdescent.core.state import Leaves, Origin, Point, Ranking
 from jaxdescent.core.timeline import Timeline
+from jaxdescent.core.traced import once_for_each
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.config import Folds
 from jaxdescent.trace.footprint import streams
@@ -24,6 +26,18 @@ from jaxdescent.trace.objective import Objective
 
 def _feasible(program: Program, points: Point) -> Point:
     return jax.vmap(program.feasible)(points)
+
+
+@once_for_each
+def _reads_callbacks(jaxpr: core.Jaxpr) -> bool:
+    def reads(eqn: core.JaxprEqn) -> bool:
+        if eqn.params.get("name") == "branched_error_if_impl":  # Equinox's, which only raises
+            return False
+        if "callback" in eqn.primitive.name:
+            return bool(eqn.outvars)
+        return any(map(_reads_callbacks, core.jaxprs_in_params(eqn.params)))
+
+    return any(map(reads, jaxpr.eqns))
 
 
 @dataclass(frozen=True)
@@ -115,8 +129,8 @@ class Job:
     @cached_property
     def reads_callbacks(self) -> bool:
         """Whether Python can hand them values, which no digest sees."""
-        names = self.program.operation_names
-        return any("callback" in name and "debug" not in name for name in names)
+        functions = filter(None, (*self.program.functions, self.clock.schedule))
+        return any(_reads_callbacks(function.codes[0].jaxpr) for function in functions)
 
     @cached_property
     def ending(self) -> tuple[np.ndarray, np.ndarray, list[bool]]:
