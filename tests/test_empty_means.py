@@ -42,8 +42,11 @@ def test_any_other_nan_still_ends_it():
 
 def test_a_batch_that_spoils_the_gradient_is_named():
     def loss(params, batch):
-        return (errors(params, batch) * batch[2].astype(float)).sum() / batch[2].sum()
+        return (errors(params, batch) * batch[2]).sum() / batch[2].sum()
 
-    task, call = (loss, PARAMS, DATA), {"batch_size": 4, "shuffle": False, "epochs": 2}
+    task, call = (
+        (loss, PARAMS, (X, Y, 1.0 * DATA[2])),
+        {"batch_size": 4, "shuffle": False, "epochs": 2},
+    )
     for result in jd.fit(*task, **call), jd.sweep(*task, learning_rates=[0.01, 0.1], **call):
         assert "The batch of step 2 has a gradient that is not finite" in str(result)
