@@ -466,6 +466,22 @@ def test_a_score_that_is_still_falling_is_not_stuck(reduce, call):
     assert jd.sweep(*task, optimizer="sgd", **call).verdict.regimes[:2] == ("too slow",) * 2
 
 
+def valley(w):
+    return (1 - w[0]) ** 2 + 100 * (w[1] - w[0] ** 2) ** 2
+
+
+def test_an_average_of_params_that_stand_still_is_no_harm():
+    call = {"average": 0.999, "steps": 200, "learning_rates": [1e-20, 1e-3]}
+    assert jd.sweep(valley, [-1.0, 1.0], **call).loss[0] == 4
+
+
+def test_a_rate_that_is_called_safer_does_better_than_the_start():
+    result = jd.tune(valley, [-1.0, 1.0], average=0.999, steps=200)
+    for rate in re.findall(r"(?:about|use) ([\d.]*\d)", result.verdict.advice) or ["nan"]:
+        call = {"average": 0.999, "steps": 200, "learning_rate": float(rate)}
+        assert jd.minimize(valley, [-1.0, 1.0], **call).loss < 2
+
+
 def test_a_slow_rate_below_one_that_diverges_is_not_sent_lower():
     task = lambda *args: (residuals(*args) ** 2).mean(), np.zeros(5), least_squares()[0]
     result = jd.sweep(*task, optimizer="sgd", learning_rates=[0.01, 1], steps=30)

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jaxdescent.core.blocks import Blocks, over_rows
 from jaxdescent.core.clock import key_data
 from jaxdescent.core.descent import descend, norm, value_and_ascent
-from jaxdescent.core.empty_means import zero_if_empty
 from jaxdescent.core.rewriting import operation_names
 from jaxdescent.core.rows import Data, in_fold
 from jaxdescent.core.state import RUNNING, Lane, Leaves, Origin, Point, Status
@@ -53,7 +52,6 @@ class Program:
     update_calls_loss: bool = field(metadata=_STATIC)
     steps_test_tol: bool = field(metadata=_STATIC)  # or else only `check` does
     counts_steps: bool = field(metadata=_STATIC)
-    has_batches: bool = field(metadata=_STATIC)
     has_keys: bool = field(metadata=_STATIC)
     watched: int = field(metadata=_STATIC)  # which of an evaluation's scores patience follows
     sign: int = field(metadata=_STATIC)  # -1 if that score is to be maximised
@@ -176,12 +174,10 @@ def step(
     now = lane.now
     if program.counts_steps:  # the loop's own count, so that lanes share what is worked out from it
         now = now._replace(state=[*now.state[:-1], number])
-    after, opt_state, figures, grads = program.descend(now, lane.opt_state, batch, key, factor)
+    now, opt_state, figures, grads = program.descend(now, lane.opt_state, batch, key, factor)
     if program.steps_test_tol:
         lane = _converge(program, lane, figures[0], grads, number)
-    if program.has_batches:
-        figures[0] = zero_if_empty(figures[0], program.gradient, now, batch, key)  # type: ignore[arg-type]
-    return lane._replace(now=after, opt_state=opt_state), figures
+    return lane._replace(now=now, opt_state=opt_state), figures
 
 
 def _are_finite(leaves: Leaves) -> jax.Array:

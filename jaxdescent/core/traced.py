@@ -129,14 +129,10 @@ class Traced:
     closed_over: tuple[list[Any], ...]
     codes: tuple[Code, ...] = field(metadata={"static": True})
 
-    def at(self, args: Any) -> tuple[Code, list[Any]]:
-        """The trace for these arguments' shapes, and what it closed over."""
+    def __call__(self, *args: Any) -> Any:
         index = [code.shapes for code in self.codes].index(_shapes(args))
         code = self.codes[index]
-        return code, list(map(from_bits, self.closed_over[index], code.key_impls))
-
-    def __call__(self, *args: Any) -> Any:
-        code, closed_over = self.at(args)
+        closed_over = list(map(from_bits, self.closed_over[index], code.key_impls))
         results = jax.core.eval_jaxpr(code.jaxpr, closed_over, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(code.outputs), results)
 

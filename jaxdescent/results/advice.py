@@ -10,6 +10,7 @@ from jaxdescent.results.noise import negligible
 from jaxdescent.results.reading import Reading
 from jaxdescent.results.runs import SweepRecord
 from jaxdescent.results.tables import sentence, shown
+from jaxdescent.runtime.diagnosis import NO_FINITE_START
 
 
 def _ceiling(sweep: SweepRecord) -> str:
@@ -25,10 +26,7 @@ def without_a_winner(sweep: SweepRecord) -> str:
     if (status == Status.FAILED).all() and not np.isfinite(sweep.start_scores[..., 0]).any():
         return "It raises even at the start, whatever the rate."
     if not np.isfinite(sweep.start_scores[..., 0]).any():
-        return (
-            "The loss is not finite even at the start, whatever the rate: look for labels out of "
-            "range, a log of 0 or a division by 0."
-        )
+        return sentence(NO_FINITE_START)
     if sweep.fault:
         return sentence(sweep.fault)
     if np.isin(status, BROKEN).any(axis=-1).all():
@@ -44,7 +42,10 @@ def without_a_winner(sweep: SweepRecord) -> str:
         )
     if (status == Status.PRUNED).any():
         return "No setting that survived pruning finished. Try smaller rates, or without prune."
-    return f"{sweep.select} is not finite for any setting that finished: check how it is computed."
+    return (
+        f"{sweep.select} is not finite for any setting that finished: check how it is computed"
+        f"{', and that it has rows to count in every fold' * bool(sweep.folds)}."
+    )
 
 
 def late_fall(reading: Reading) -> float:
@@ -122,6 +123,12 @@ def _wider_rates(reading: Reading) -> Iterator[str]:
             yield f"the best is at the edge of the grid: try rates {wider} too, or use jd.tune"
 
 
+def _half_does_far_worse(reading: Reading) -> bool:
+    is_known = np.isfinite(reading.means) & (reading.rates > 0)
+    powers, half = np.log(reading.rates[is_known]), np.log(reading.rates[reading.best] / 2)
+    return bool(np.interp(half, powers, reading.means[is_known]) > reading.start - reading.gain / 2)
+
+
 def next_steps(reading: Reading, flags: set[str], influences: Mapping[str, Influence]) -> str:
     rate = reading.rates[reading.best]
     if "no_progress" in flags and "unranked" in flags and _gains_elsewhere(reading.sweep):
@@ -141,6 +148,8 @@ def next_steps(reading: Reading, flags: set[str], influences: Mapping[str, Influ
             f"there is a cliff somewhere below {above[0]:.3g}: "
             f"try rates between {rate:.3g} and that"
         )
+    elif is_at_a_cliff and _half_does_far_worse(reading):
+        steps.append(f"the best is next to a cliff, but half of it does far worse: use {rate:.3g}")
     elif is_at_a_cliff:
         steps.append(
             f"the best is next to a cliff: about {rate / 2:.3g} is safer, and may be slower"

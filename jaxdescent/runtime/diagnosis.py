@@ -4,7 +4,6 @@ from typing import Any
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdescent.core.blocks import Blocks, over_rows
@@ -13,11 +12,16 @@ from jaxdescent.core.program import Program, TileInputs, projected_gradient
 from jaxdescent.core.rows import Data, Rows, block_of, row_shapes
 from jaxdescent.core.state import Leaves, Point, Status
 from jaxdescent.core.traced import Traced, trace
+from jaxdescent.runtime.bad_batches import batch_at_fault
 from jaxdescent.runtime.tiles import take
 from jaxdescent.trace.cache import compiled
 from jaxdescent.trace.footprint import GRADIENT_BYTES, choose_blocks
 from jaxdescent.trace.job import Job, Outcome
 
+NO_FINITE_START = (
+    "the loss is not finite even at the start, whatever the rate: look for labels out of range, a "
+    "log of 0 or a division by 0, as in a masked mean of a batch with no counted row"
+)
 _DECAY = (
     "weight decay outweighs the gradient at the start, and pulls the params away from it whatever "
     "the rate: lower the decay"
@@ -173,26 +177,6 @@ def _fault_of_the_optimizer(job: Job, outcome: Outcome, grads: Leaves) -> str:
     return ""
 
 
-def _batch_at_fault(job: Job, outcome: Outcome) -> str:
-    """Where the first run stopped, a batch may have no finite gradient even at the start."""
-    timeline, first = job.timeline, int(outcome.steps[0])
-    if outcome.status[0] != Status.DIVERGED or not job.clock.batching.size:
-        return ""
-    batching, count = timeline.batching, min(timeline.snapshot_every, timeline.steps - first)
-    ticks = job.clock.seeded_part.ticks(jnp.asarray(job.seeds[0]), jnp.int32(first), count)
-    for step, rows in enumerate(np.asarray(ticks.rows), first + 1):
-        rows = rows[: batching.tail or None] if step % batching.steps_per_epoch == 0 else rows
-        key = None if ticks.key is None else ticks.key[step - first - 1]
-        args = job.program.gradient, job.data.read(rows), job.first_start, key
-        if not np.isfinite(_flat(compiled(_gradient, *args, blocks=None)(*args))).all():
-            return (
-                f"the batch of step {step:,} has a gradient that is not finite even at the start, "
-                "whatever the rate: guard any division by a count of rows, as with "
-                "jnp.maximum(count, 1), or use larger batches"
-            )
-    return ""
-
-
 def lowered_its_loss(outcome: Outcome) -> bool:
     """Whether any run did."""
     before, after = outcome.start_scores[:, 0], outcome.scores[:, 0]
@@ -201,9 +185,15 @@ def lowered_its_loss(outcome: Outcome) -> bool:
 
 
 def diagnose(job: Job, outcome: Outcome, memory: int) -> str:
-    """Why no run lowered the loss, if the first run's start shows it; otherwise nothing."""
+    """Why no rate could do, if the start shows it; otherwise nothing."""
+    if np.isfinite(outcome.start_scores[0, 0]):
+        return _fault_at_the_start(job, outcome, memory) or batch_at_fault(job, outcome)
+    return NO_FINITE_START * bool((outcome.status == Status.DIVERGED).all())
+
+
+def _fault_at_the_start(job: Job, outcome: Outcome, memory: int) -> str:
     is_cut_short = np.isin(outcome.status, (Status.INTERRUPTED, Status.FAILED)).any()
-    if lowered_its_loss(outcome) or is_cut_short or not np.isfinite(outcome.start_scores[0, 0]):
+    if lowered_its_loss(outcome) or is_cut_short:
         return ""
     shared = job.shared()
     grads = _whole_gradient(job, shared, memory) or first_step(job, shared, job.first_start)[1]
@@ -215,8 +205,6 @@ def diagnose(job: Job, outcome: Outcome, memory: int) -> str:
                 "start, whatever the rate: start elsewhere, or guard any sqrt, norm, log or "
                 "division at 0"
             )
-    if fault := _batch_at_fault(job, outcome):
-        return fault
     if job.program.project:
         if not np.isfinite(first_step(job, shared, job.first_start)[0]):
             return "the loss is not finite at the start, before any projection: start from inside"

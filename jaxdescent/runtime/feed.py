@@ -34,6 +34,7 @@ class Feed:
         self._job, self._capacity = job, capacity
         job.loader.refuse_if_unfair()
         self._batches = job.loader.batches(starts, job.timeline.steps)
+        self._latest = job.loader.latest_windows
         self._held: Leaves | None = None  # a batch that must open the next window
         self._error: Exception | None = None
         self._gap: tuple[int, str] | None = None  # the step and array of the first NaN or infinity
@@ -108,6 +109,8 @@ class Feed:
         if self._gap is None:
             self._note_gap(leaves, start, step)
         try:
-            return Window(list(map(narrow, leaves, job.data.names)), step, short, self._tail)
+            window = Window(list(map(narrow, leaves, job.data.names)), step, short, self._tail)
         except ValueError as error:
             raise Halted(error) from None
+        self._latest.append((start, window))
+        return window

@@ -12,6 +12,7 @@ from jaxdescent.core.state import Status
 from jaxdescent.core.traced import is_transformed
 from jaxdescent.results.interrupted import Interrupted
 from jaxdescent.results.sweep import Sweep
+from jaxdescent.runtime.bad_batches import batch_at_fault
 from jaxdescent.runtime.diagnosis import diagnose, lowered_its_loss
 from jaxdescent.runtime.hosts import run_on_hosts
 from jaxdescent.runtime.landscape import Deferred, stability_limit
@@ -92,10 +93,12 @@ def _run_jobs(
     return ran
 
 
-def _fault(study: Study, jobs: Sequence[Job], ledgers: Sequence[Ledger]) -> str:
+def _fault(
+    study: Study, jobs: Sequence[Job], ledgers: Sequence[Ledger], has_no_winner: bool
+) -> str:
     """It must hold at both ends of the table."""
     if any(lowered_its_loss(ledger.outcome) for ledger in ledgers):
-        return ""
+        return batch_at_fault(jobs[-1], ledgers[-1].outcome) if has_no_winner else ""
     highest = max(job.fixed_rate or 0 for job in jobs)
     places = [n for n, job in enumerate(jobs) if (job.fixed_rate or 0) == highest]
     ends = {
@@ -160,7 +163,8 @@ def run_trials(
     result = view(ran)
     if explains:
         best = jobs[result.places[0][result.best_lane]] if len(jobs) > 1 else jobs[0]
-        fault = _fault(study, jobs, [ran.get(n) or untouched(n) for n in range(len(jobs))])
+        ledgers = [ran.get(n) or untouched(n) for n in range(len(jobs))]
+        fault = _fault(study, jobs, ledgers, result.best_index is None)
         result = dataclasses.replace(result, stability_limit=stability_limit(best), fault=fault)
     for reason in filter(None, (ledger.interruption for ledger in ran.values())):
         raise Interrupted(result, reason)

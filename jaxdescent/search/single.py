@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxdescent.core.state import Status
 from jaxdescent.core.traced import is_transformed
 from jaxdescent.results.interrupted import Interrupted
 from jaxdescent.results.run import Run, filled, run_of, traced_run
@@ -57,6 +58,7 @@ def run_once(config: Config, factory: Factory, trials: Trials, resume: Any) -> R
     ledger = run_job(job, config, study.machine, earlier, view)
     outcome = ledger.outcome
     got_worse = outcome.scores[0, 0] > outcome.start_scores[0, 0]
+    got_worse |= outcome.status[0] == Status.DIVERGED  # perhaps from a start of NaN
     run = view(ledger, diagnose(job, outcome, study.machine.memory) if got_worse else "")
     if ledger.interruption:
         raise Interrupted(run, ledger.interruption)

@@ -81,22 +81,24 @@ def warn_if_unsuited(optimizer: Parts, ties_params: bool, point: Point) -> None:
         )
 
 
-def _running_mean() -> optax.GradientTransformation:
-    def update(params: optax.Params, state: Any, _: Any = None) -> Any:
-        count = optax.safe_increment(state[0])
-        mean = optax.incremental_update(params, state[1], 1 / count)
-        return mean, (count, mean)
+def _running_mean(decay: float) -> optax.GradientTransformation:
+    """The debiased `optax.ema`, whose own rounding would move params that stand still."""
 
-    return optax.GradientTransformation(lambda params: (jnp.zeros((), jnp.int32), params), update)  # type: ignore[arg-type]
+    def update(params: optax.Params, state: Any, _: Any = None) -> Any:
+        weight = decay * state[0] + 1
+        mean = jax.tree.map(lambda new, old: old + (new - old) / weight, params, state[1])
+        return mean, (weight, mean)
+
+    return optax.GradientTransformation(lambda params: (jnp.zeros(()), params), update)  # type: ignore[arg-type]
 
 
 def read_average(average: Any) -> optax.GradientTransformation | None:
     if average is None or isinstance(average, optax.GradientTransformation):
         return average
     if isinstance(average, str) and average.lower() == "polyak":
-        return _running_mean()
+        return _running_mean(1)
     if np.ndim(average) == 0 and np.asarray(average).dtype.kind == "f" and 0 < float(average) < 1:
-        return optax.ema(float(average))
+        return _running_mean(float(average))
     raise ValueError(
         f"average is {average!r}; give a decay between 0 and 1 such as 0.99, 'polyak' for the mean "
         "over all the steps, or a transformation such as optax.ema(0.99)"

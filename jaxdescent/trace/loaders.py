@@ -79,6 +79,7 @@ class Loader:
         self.is_resumed = False  # whether some runs have had batches in an earlier call
         self.is_assumed = False  # whether the caller vouches for it, in any order
         self.is_shared = False  # whether later runs need the batches that the first ones get
+        self.latest_windows = deque[Any](maxlen=3)  # with their first steps, to explain a NaN
         self._tape: tape.Tape | tape.Repeating | None = None
         # The batches that follow a check of earlier work, and the step at which they begin.
         self._checked: tuple[Iterator[Leaves], int] | None = None

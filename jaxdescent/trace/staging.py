@@ -153,7 +153,6 @@ def trace_program(
         update_calls_loss=calls_loss,
         steps_test_tol=steps_test_tol(batching, config),
         counts_steps=objective.counts_steps,
-        has_batches=bool(batching.size),
         has_keys=key is not None,
         watched=score_names.index(config.selected) - held_out if patience else 0,
         sign=-1 if patience and config.mode == "max" else 1,
