@@ -135,6 +135,15 @@ def test_a_chaotic_run_that_another_jax_rounds_in_another_way_needs_the_callers_
     assert longer.steps.min() == 210
 
 
+def test_another_jax_sees_a_change_in_the_last_step_alone():
+    def run(last, **more):
+        call = {"optimizer": "sgd", "learning_rate": 0.1, "steps": 5}
+        return jd.minimize(jnp.square, 1.0, schedule=lambda s: 1 + last * (s == 4), **call, **more)
+
+    with pytest.raises(ValueError, match=r"different.*schedule"):
+        run(2.0, resume=as_of_another_jax(run(0.0)))
+
+
 def test_another_jax_sees_that_a_run_no_longer_diverges():
     def sweep(bound, **more):
         def loss(w):

@@ -61,16 +61,18 @@ def _repeats(
     settings, rows = np.unique(lanes // seeds, return_inverse=True)
     ours = rerun(dataclasses.replace(job, hyper=take(job.hyper, settings)))
     places = rows * seeds + lanes % seeds
-    theirs = saved.losses[lanes, : ours.losses.shape[1]]
     is_broken = np.isin(saved.status[lanes], BROKEN)
     # A run that broke down is last checked where a chunk happens to end.
     steps = np.minimum(saved.steps[lanes], np.where(is_broken, ours.steps[places], np.inf))
-    is_kept = job.timeline.history_steps <= steps[:, None]
+    theirs = np.c_[saved.losses[lanes, : ours.losses.shape[1]], saved.scores[lanes, 0]]
+    again = np.c_[ours.losses[places], ours.scores[places, 0]]  # only the score shows the last step
+    is_finished = (saved.status[lanes] == Status.FINISHED) & np.isfinite(again[:, -1])
+    is_kept = np.c_[job.timeline.history_steps <= steps[:, None], is_finished]
     is_kept &= np.cumprod(np.isfinite(theirs), axis=1, dtype=bool)
     size = np.abs(np.where(is_kept, theirs, 0))
     size += ROUNDING * size.max(axis=1, keepdims=True) + 1e-30
     with np.errstate(all="ignore"):
-        is_near = np.abs(theirs - ours.losses[places]) <= ROUNDING * size
+        is_near = np.abs(theirs - again) <= ROUNDING * size
     # Format version 1 had another rule for a blow-up that stays finite.
     ended_early = is_broken & (saved.steps[lanes] < job.timeline.steps)
     is_other = (ours.status[places] != saved.status[lanes]) & ended_early
