@@ -243,7 +243,7 @@ class Loader:
                 if self._by_epochs and given - first > length:
                     break
                 if given == tally.fetched + 1:
-                    tally.add(batch)
+                    tally.add(batch, is_a_copy=self.is_one_shot)
                 yield batch
             if given == before:
                 raise ValueError(

@@ -2,12 +2,12 @@
 
 import functools
 from collections import deque
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxdescent.core.state import Leaves
+from jaxdescent.trace.batches import copied, nbytes
 
 _PIECE_BYTES = 2**18  # hashed at once
 _ODD = 0x9E3779B97F4A7C15
@@ -57,34 +57,13 @@ def are_among(rows: np.ndarray, others: np.ndarray) -> bool:
     return bool((others.searchsorted(rows, "right") - others.searchsorted(rows) >= counts).all())
 
 
-class _Hasher:
-    """Hashes many small batches at once. It copies each, since a loader may reuse its arrays."""
-
-    def __init__(self, first: Leaves):
-        self._kinds = [(leaf.dtype, leaf[0].size) for leaf in first]
-        self.at_once = max(1, _PIECE_BYTES // (1 + sum(leaf.nbytes for leaf in first)))
-
-    def copy(self, batch: Leaves) -> list[bytes]:
-        pairs = zip(batch, self._kinds, strict=True)
-        return [leaf.astype(dtype, copy=False).tobytes() for leaf, (dtype, _) in pairs]
-
-    def sizes(self, copies: Sequence[list[bytes]]) -> list[int]:
-        row_bytes = sum(dtype.itemsize * count for dtype, count in self._kinds)
-        return [sum(map(len, copy)) // row_bytes for copy in copies]
-
-    def rows(self, copies: Sequence[list[bytes]]) -> np.ndarray:
-        leaves = zip(zip(*copies, strict=True), self._kinds, strict=True)
-        return row_digests(
-            [np.frombuffer(b"".join(x), dtype).reshape(-1, n) for x, (dtype, n) in leaves if n]
-        )
-
-
 class Tally:
     """Follows one course through a loader. Batches fetched ahead wait until they are counted."""
 
     def __init__(self, first: Leaves, used: Used, rows: np.ndarray | None):
         """`rows` are those of the last pass so far, or None if they are not to be kept."""
-        self._hasher, self._waiting, self.used = _Hasher(first), deque[list[bytes]](), used
+        self._first, self._waiting, self.used = first, deque[Leaves](), used
+        self._at_once = max(1, _PIECE_BYTES // nbytes(first))
         self._rows, self._row_count = None if rows is None else [rows], 0
         self.pass_length = 0  # of the first, once it has ended
 
@@ -100,8 +79,8 @@ class Tally:
     def rows(self) -> np.ndarray | None:
         return None if self._rows is None else np.concatenate(self._rows)
 
-    def add(self, batch: Leaves) -> None:
-        self._waiting.append(self._hasher.copy(batch))
+    def add(self, batch: Leaves, is_a_copy: bool = False) -> None:
+        self._waiting.append(batch if is_a_copy else copied(batch))
 
     def _begin_pass(self) -> None:
         passes = (self.used.passes * _ODD + self.used.last) % 2**64
@@ -110,10 +89,12 @@ class Tally:
         self._rows = None if self._rows is None else []
 
     def _count(self, batches: int) -> None:
-        copies = [self._waiting.popleft() for _ in range(batches)]
-        rows, (count, order, start, passes, last) = self._hasher.rows(copies), self.used
+        taken = [self._waiting.popleft() for _ in range(batches)]
+        leaves = zip(zip(*taken, strict=True), self._first, strict=True)
+        rows = row_digests([np.concatenate(x, dtype=like.dtype) for x, like in leaves if like.size])
+        count, order, start, passes, last = self.used
         steps = np.arange(count, count + batches, dtype=np.uint64).repeat(
-            self._hasher.sizes(copies)
+            [len(x[0]) for x in taken]
         )
         places = np.arange(self._row_count, self._row_count + len(rows), dtype=np.uint64)
         order = _plus(order, rows * (2 * (steps * np.uint64(_ODD) + places) + 1))
@@ -125,7 +106,7 @@ class Tally:
             self._rows.append(rows)
 
     def count_to(self, count: int) -> None:
-        while (more := min(count - self.count, len(self._waiting), self._hasher.at_once)) > 0:
+        while (more := min(count - self.count, len(self._waiting), self._at_once)) > 0:
             if self.count - self.used.pass_start == self.pass_length > 0:
                 self._begin_pass()
             if self.pass_length:
