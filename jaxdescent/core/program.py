@@ -180,7 +180,7 @@ def step(
     return lane._replace(now=now, opt_state=opt_state), figures
 
 
-def _are_finite(leaves: Leaves) -> jax.Array:
+def are_finite(leaves: Leaves) -> jax.Array:
     if len(leaves) >= MANY_LEAVES:  # one test compiles far sooner than so many
         small = [leaf.ravel() for leaf in leaves if leaf.size <= SMALL_LEAF]
         leaves = [leaf for leaf in leaves if leaf.size > SMALL_LEAF]
@@ -192,7 +192,7 @@ def snapshot(program: Program, lane: Lane, steps: chex.Numeric) -> Lane:
     """Stop a lane whose params are no longer finite; otherwise they are the ones to return."""
     point = evaluation_point(program, lane)
     # A saturating loss can stay finite when the params have not.
-    lane = stop(lane, ~_are_finite(point.params), Status.DIVERGED)
+    lane = stop(lane, ~are_finite(point.params), Status.DIVERGED)
     running = lane.status == RUNNING
     lane = lane._replace(steps=jnp.where(running, steps, lane.steps))
     return lane if program.patience is not None else _keep(lane, running, point)

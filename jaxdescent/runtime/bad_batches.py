@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdescent.core.clock import key_data
+from jaxdescent.core.program import are_finite
 from jaxdescent.core.state import BROKEN, Leaves, Point, Status
 from jaxdescent.core.traced import Traced
 from jaxdescent.runtime.failures import tried
@@ -19,7 +20,7 @@ from jaxdescent.trace.job import Job, Outcome
 
 def _is_finite(gradient: Traced, point: Point, batch: Leaves, key: Any) -> jax.Array:
     value, _, grads, *_ = gradient(point, batch, key)
-    return jnp.stack([jnp.isfinite(x).all() for x in (value, *grads)]).all()
+    return are_finite([value, *grads])
 
 
 def _stays_finite(*args: Any) -> bool:
